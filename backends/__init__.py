@@ -1,0 +1,1 @@
+"""Who computes: the adapters, their registry and the worker process."""

@@ -1,0 +1,1 @@
+"""Repairing, verifying and timing exported files with onnx and ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""The PyTorch backend, and the float64 reference that every backend is checked against."""

@@ -1,0 +1,164 @@
+"""A fresh process that computes for the parent, and whose crash or hang costs nothing else."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import stepmark
+from stepmark.backends import wire
+
+
+class WorkerError(Exception):
+    """The worker raised an unexpected error, or died."""
+
+
+class WorkerTimeout(WorkerError):
+    """The worker was killed because its time had run out."""
+
+
+class Worker:
+    """Calls name a function as "module:function". InputError and Unsupported come through as they are.
+
+    `package` is the folder of the stepmark that the worker runs; `environment` is added to the parent's.
+    """
+
+    def __init__(
+        self,
+        python: str = sys.executable,
+        environment: Mapping[str, str] | None = None,
+        log: Path | None = None,
+        cwd: Path | None = None,
+        package: Path = Path(stepmark.__file__).parent,
+    ) -> None:
+        # Frameworks leave files in the working directory.
+        self._scratch = tempfile.TemporaryDirectory(prefix="stepmark-", ignore_cleanup_errors=True)
+        self.log = log or Path(self._scratch.name, "worker.log")
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        self._timed_out = False
+        with self.log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [python, "-u", str(package / "backends" / "boot.py"), str(package)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                cwd=cwd or self._scratch.name,
+                env={**os.environ, **(environment or {})},
+                start_new_session=True,
+            )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(
+        self,
+        function: str,
+        *arguments: Any,
+        timeout: float | None = None,
+        on_event: Callable[[Any], None] | None = None,
+    ) -> Any:
+        return self._request((None, function, arguments, False), timeout, on_event)
+
+    def create(self, factory: str, *arguments: Any, timeout: float | None = None) -> Remote:
+        """Calls `factory` and keeps what it returns in the worker."""
+        return Remote(self, self._request((None, factory, arguments, True), timeout, None))
+
+    def _request(self, request: Any, timeout: float | None, on_event: Callable[[Any], None] | None) -> Any:
+        assert self._process.stdin and self._process.stdout
+        alarm = threading.Timer(timeout or 0, self._time_out)
+        alarm.daemon = True
+        if timeout is not None:
+            alarm.start()
+        try:
+            kind, value = self._exchange(request)
+            while kind == "event":
+                if on_event:
+                    on_event(value)
+                kind, value = self._exchange(None)
+        finally:
+            alarm.cancel()
+        if kind == "raise":
+            raise value
+        if kind == "error":
+            raise WorkerError(value)
+        return value
+
+    def _exchange(self, request: Any) -> tuple[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        try:
+            if request:
+                wire.send(self._process.stdin, request)
+            return wire.receive(self._process.stdout)
+        except (EOFError, OSError, ValueError, UnpicklingError):
+            raise self._cause_of_death() from None
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self.kill()
+
+    def _cause_of_death(self) -> WorkerError:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=5)
+        self.kill()
+        code = self._process.wait()
+        if self._timed_out:
+            return WorkerTimeout("ran out of time")
+        if code == -signal.SIGKILL:
+            return WorkerError("the worker was killed (SIGKILL), as happens when memory runs out")
+        if code < 0:
+            return WorkerError(f"the worker crashed ({signal.Signals(-code).name})")
+        last_words = self.log.read_text(errors="replace").strip().splitlines()[-1:]
+        return WorkerError(": ".join([f"the worker exited with code {code}", *last_words]))
+
+    def kill(self) -> None:
+        """Ends the worker and whatever it started. Safe from any thread."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        for pipe in (self._process.stdin, self._process.stdout):
+            with suppress(OSError):
+                assert pipe
+                pipe.close()
+        self._scratch.cleanup()
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An object that lives in a worker."""
+
+    worker: Worker
+    handle: int
+
+    def call(
+        self,
+        method: str,
+        *arguments: Any,
+        timeout: float | None = None,
+        on_event: Callable[[Any], None] | None = None,
+    ) -> Any:
+        return self.worker._request((self.handle, method, arguments, False), timeout, on_event)

@@ -1,0 +1,1 @@
+"""The performance gate: two sides take turns, and their times give a verdict."""

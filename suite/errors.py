@@ -1,0 +1,36 @@
+"""The errors that reach users, and the exit codes."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    CHECK_FAILED = 1
+    BAD_INPUT = 2
+    NO_VERDICT = 3
+    CRASHED = 4
+
+
+def worst(codes: Iterable[ExitCode]) -> ExitCode:
+    """The code to exit with where several apply."""
+    order = [ExitCode.OK, ExitCode.NO_VERDICT, ExitCode.CHECK_FAILED, ExitCode.CRASHED, ExitCode.BAD_INPUT]
+    return max(codes, key=order.index, default=ExitCode.OK)
+
+
+class InputError(Exception):
+    """Something that the user gave is wrong. The message names the place and the cause."""
+
+
+class Unsupported(Exception):
+    """A backend can't do this here. The message says why."""
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the closest valid one, or else all of them."""
+    names = {choice.lower(): choice for choice in valid}
+    if close := get_close_matches(name.lower(), names, n=1):
+        return f"did you mean {names[close[0]]!r}?"
+    listed = ", ".join(list(names.values())[:30])
+    return f"choose from {listed}{', ...' if len(names) > 30 else ''}"
