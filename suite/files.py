@@ -1,10 +1,16 @@
-"""Writing files so that a crash or a full disk leaves the old one whole."""
+"""Where the cache is, and writing files so that a crash or a full disk leaves the old one whole."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
+
+
+def cache_folder() -> Path:
+    from platformdirs import user_cache_path  # workers import this module, and have no platformdirs
+
+    return Path(os.environ.get("STEPMARK_CACHE_DIR") or user_cache_path("stepmark")).absolute()
 
 
 @contextmanager
