@@ -1,0 +1,253 @@
+"""A table's rows as arrays. Clean blocks go through NumPy's parser; the rest are read cell by cell."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
+
+import numpy as np
+
+from stepmark.suite.errors import InputError
+from stepmark.suite.spec import Array
+from stepmark.suite.table_cells import (
+    FLOAT32_MAX,
+    DecimalMark,
+    cell_problem,
+    is_number,
+    parse_number,
+    quoted,
+)
+from stepmark.suite.table_text import Table, split_rows
+from stepmark.suite.table_totals import TotalsFinder
+
+MAX_VALUES = 250_000_000
+BLOCK_CELLS = 20_000
+SWAP_MARKS = str.maketrans(",.", ".,")
+
+
+@dataclass(frozen=True)
+class Rows:
+    numbers: Array  # float64 [N, numeric columns]
+    lines: Array  # where each row is in the file
+    mark: DecimalMark
+    labels: tuple[str, ...]  # the label column's distinct cells
+    label_codes: Array  # each row's place in `labels`
+
+
+@dataclass(frozen=True)
+class Block:
+    lines: Sequence[int]
+    numbers: Array
+    texts: dict[int, Sequence[str]]  # every column that is not read as numbers
+
+
+def read_rows(table: Table, numeric: Sequence[int], label: int | None, decimal: DecimalMark | None) -> Rows:
+    most_rows = table.text.count("\n") + 1 - table.header_line
+    if most_rows * len(numeric) > MAX_VALUES:
+        raise InputError(f"{table.path}: more than the limit of {MAX_VALUES:,} values (lines × columns used)")
+    reader = BlockReader(table, numeric, label, decimal or ".")
+    reader.refuse_rows_above_header()
+    if not decimal:
+        reader = replace(reader, mark=reader.find_mark())
+
+    numbers = np.empty((most_rows, len(numeric)))
+    lines, codes = np.empty(most_rows, np.int32), np.empty(most_rows, np.int32)
+    labels: dict[str, int] = {}
+    totals = TotalsFinder(table)
+    count = 0
+    for block in reader.blocks():
+        rows = slice(count, count := count + len(block.lines))
+        numbers[rows], lines[rows] = block.numbers, block.lines
+        for column, cells in block.texts.items():
+            if column == label:
+                codes[rows] = [labels.setdefault(cell, len(labels)) for cell in cells]
+            else:
+                totals.note_words(column, cells, block.lines)
+    if not count:
+        raise table.error(table.header_line, "there are no rows below this header")
+    totals.refuse(numbers[:count], lines[:count])
+    return Rows(numbers[:count], lines[:count], reader.mark, tuple(labels), codes[:count])
+
+
+@dataclass(frozen=True)
+class BlockReader:
+    table: Table
+    numeric: Sequence[int]
+    label: int | None
+    mark: DecimalMark
+
+    def refuse_rows_above_header(self) -> None:
+        """Sorting a whole sheet moves its header down, and the rows above it must not pass for titles."""
+        for line, cells in self.table.titles:
+            if len(cells) > max(*self.numeric, self.label or 0) and all(
+                is_number(cells[column]) for column in self.numeric
+            ):
+                header = f"the header on line {self.table.header_line}"
+                raise self.table.error(line, f"a row of data stands above {header}; move it below")
+
+    def find_mark(self) -> DecimalMark:
+        """The first number that can be read in only one way settles the decimal mark for the file."""
+        table, doubt = self.table, None
+        marks = {".", ","} if '"' in table.text else {".", ","} - {table.separator}
+        if not any(mark in table.text for mark in marks):
+            return "."
+        for line, cells in self._rows(table.body(), table.header_line):
+            for column in self.numeric:
+                cell = cells[column]
+                if "." not in cell and "," not in cell:
+                    continue
+                as_point, as_comma = parse_number(cell, "."), parse_number(cell, ",")
+                if (as_point is None) != (as_comma is None):
+                    return "," if as_point is None else "."
+                if as_point is not None and "." in cell and table.separator in ", ":
+                    return "."  # programs that separate like this write decimal points
+                if as_point is not None and not doubt:
+                    readings = f'{as_point:g} (set decimal = ".") or {as_comma:g} (set decimal = ",")'
+                    problem = f"{quoted(cell)} may mean {readings}, and no other number settles it"
+                    doubt = table.error(line, problem, column)
+        if doubt:
+            raise doubt
+        return "."
+
+    def blocks(self) -> Iterator[Block]:
+        body, done = self.table.body(), self.table.header_line
+        while lines := list(islice(body, max(100, BLOCK_CELLS // len(self.table.names)))):
+            if block := self._read_clean(lines, done):
+                done += len(lines)
+                yield block
+                continue
+            rows = list(self._rows(chain(lines, body), done, until=done + len(lines)))
+            done = max(done + len(lines), rows[-1][0] if rows else 0)  # a quoted cell may run past the block
+            if rows:
+                yield self._read_cells(rows)
+
+    @cached_property
+    def layout(self) -> np.dtype:
+        numeric = set(self.numeric)
+        return np.dtype(
+            [(str(column), float if column in numeric else object) for column in range(len(self.table.names))]
+        )
+
+    def _read_clean(self, lines: list[str], done: int) -> Block | None:
+        """None unless each line is one full row of plain, finite numbers: `_read_cells` then decides."""
+        separator, text = self.table.separator, "".join(lines)
+        if text.isspace() or ' "' in text or lines[-1].count('"') % 2:
+            return None
+        if self.mark == ",":
+            lines = text.translate(SWAP_MARKS).split("\n")[: len(lines)]
+            separator = separator.translate(SWAP_MARKS)
+        try:
+            delimiter = None if separator == " " else separator
+            parsed = np.loadtxt(
+                lines, self.layout, comments=None, delimiter=delimiter, quotechar='"', ndmin=1
+            )
+        except ValueError:
+            return None
+        numbers = np.column_stack([parsed[str(column)] for column in self.numeric])
+        texts = {column: parsed[str(column)].tolist() for column in self.text_columns}
+        unnamed = (texts[column] for column in self.unnamed_columns)
+        if len(parsed) != len(lines) or not _fit_float32(numbers) or any(map(any, unnamed)):
+            return None
+        if self.mark == "," and self.label is not None:
+            texts[self.label] = [cell.translate(SWAP_MARKS) for cell in texts[self.label]]
+        return Block(range(done + 1, done + 1 + len(lines)), numbers, texts)
+
+    def _read_cells(self, rows: list[tuple[int, list[str]]]) -> Block:
+        lines = [line for line, _ in rows]
+        columns = list(zip(*(cells for _, cells in rows), strict=True))
+        numbers = np.column_stack([self._column_numbers(columns[column]) for column in self.numeric])
+        if not _fit_float32(numbers):
+            row, place = np.argwhere(~(np.abs(numbers) <= FLOAT32_MAX))[0]
+            raise self._cell_error(*rows[row], self.numeric[place], numbers[:, place])
+        return Block(lines, numbers, {column: columns[column] for column in self.text_columns})
+
+    def _column_numbers(self, cells: Sequence[str]) -> Array:
+        """NaN where a cell is not a number."""
+        text = "".join(cells)
+        if "_" not in text and (self.mark == "." or "." not in text):  # or float() would accept too much
+            with suppress(ValueError):
+                plain = cells if self.mark == "." else [cell.replace(",", ".") for cell in cells]
+                return np.fromiter(map(float, plain), float, len(cells))
+        return np.array([parse_number(cell, self.mark) for cell in cells], float)
+
+    def _cell_error(self, line: int, cells: list[str], column: int, values: Array) -> InputError:
+        cell = cells[column]
+        problem = cell_problem(cell, self.mark) or f"{quoted(cell)} is not a number"
+        if cell.strip() == self.table.names[column]:
+            problem = "the header is repeated here; delete this line"
+        elif cell.strip() and not is_number(cell) and len(values) > 1 and np.isnan(values).all():
+            problem = (
+                f"{quoted(cell)} is not a number, nor are the cells below it; write the column as plain "
+                "numbers, or leave it out by listing `inputs` (only class labels may be text)"
+            )
+        return self.table.error(line, problem, column)
+
+    def _rows(
+        self, lines: Iterator[str], done: int, until: float = float("inf")
+    ) -> Iterator[tuple[int, list[str]]]:
+        """The rows that are not empty, each with a cell for every column, up to the line `until`."""
+        table, line = self.table, done
+        width, unnamed = len(table.names), self.unnamed_columns
+        try:
+            for count, cells in split_rows(lines, table.separator):
+                start, line, text = line + 1, done + count, "".join(cells)
+                if "\n" in text:
+                    self._refuse_open_quote(start, cells)
+                if text.strip():
+                    if len(cells) != width or (unnamed and any(cells[column] for column in unnamed)):
+                        cells = self._fitted(line, cells)
+                    yield line, cells
+                if line >= until:
+                    return
+        except csv.Error:
+            limit = f"{csv.field_size_limit():,} characters"
+            raise table.error(line + 1, f'a cell runs on for over {limit}; is a " never closed?') from None
+
+    def _refuse_open_quote(self, line: int, cells: list[str]) -> None:
+        """A stray quote swallows the rows up to the next one, which would drop them without a word."""
+        separator = self.table.separator
+        for cell in cells:
+            for part in cell.split("\n")[1:]:
+                pieces = part.split(None if separator == " " else separator)
+                if len(pieces) > max(*self.numeric, 1) and any(map(is_number, pieces)):
+                    raise self.table.error(line, 'a " opens a cell that runs into the next rows; close it')
+
+    def _fitted(self, line: int, cells: list[str]) -> list[str]:
+        """A row may have more or fewer empty cells at its end than the header, and differ in nothing else."""
+        names = self.table.names
+        last = len(names) - 1
+        while not names[last]:
+            last -= 1
+        longer = len(cells) > len(names)
+        # Cells that were pushed to the right would go unnoticed in a last column that nobody reads.
+        pushed = longer and cells[last].strip() and last != self.label and last not in self.numeric
+        if len(cells) <= last or pushed or "".join(cells[len(names) :]).strip():
+            fix = "fill in what is missing, or delete the line if it is a note"
+            if longer:
+                fix = f"put quotes around any cell that has a {self.table.separator!r} in it, or name the column"
+            count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+            shown = quoted(self.table.separator.join(cells))
+            raise self.table.error(line, f"{shown} has {count} where the header has {last + 1}; {fix}")
+        cells = (cells + [""] * len(names))[: len(names)]
+        for column in self.unnamed_columns:
+            if cells[column].strip():
+                problem = f"{quoted(cells[column])} is in a column with no name; name or delete the column"
+                raise self.table.error(line, problem, column)
+        return cells
+
+    @cached_property
+    def text_columns(self) -> list[int]:
+        return sorted(set(range(len(self.table.names))) - set(self.numeric))
+
+    @cached_property
+    def unnamed_columns(self) -> list[int]:
+        """Those that must be empty. Columns before the first name are an index, and may hold anything."""
+        names = self.table.names
+        first = next(column for column, name in enumerate(names) if name)
+        return [column for column in range(first, len(names)) if not names[column]]
+
+
+def _fit_float32(numbers: Array) -> bool:
+    return bool((np.abs(numbers) <= FLOAT32_MAX).all())

@@ -1,0 +1,107 @@
+"""Users' data files: the front door to tables and .npz archives."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from stepmark.suite.array_files import load_arrays, load_reference_arrays
+from stepmark.suite.class_labels import number_labels
+from stepmark.suite.errors import InputError, nearest
+from stepmark.suite.spec import Samples, StoredData
+from stepmark.suite.table_cells import DecimalMark
+from stepmark.suite.table_rows import Rows, read_rows
+from stepmark.suite.table_text import SAVE_AS_UTF8, Table, open_table
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".npz")
+
+
+def load_file(
+    path: Path,
+    *,
+    targets: Sequence[str] | None,
+    inputs: Sequence[str] | None,
+    classes: int | None,
+    decimal: DecimalMark | None = None,
+) -> StoredData:
+    """`classes` is the network's number of outputs for classification, and None for regression."""
+    with _reading(path) as suffix:
+        if suffix == ".npz":
+            return load_arrays(path, targets, inputs, classes)
+        table = open_table(path, [*(targets or ()), *(inputs or ())])
+    if not targets:
+        raise InputError(
+            f"{path}: `targets` must name what to predict; {nearest('', filter(None, table.names))}"
+        )
+    if classes is not None and len(targets) > 1:
+        raise InputError(
+            f"{path}: classification takes one column of labels, but `targets` has {len(targets)}"
+        )
+    if not inputs:
+        taken = {table.column(name) for name in targets}
+        inputs = [name for column, name in enumerate(table.names) if name and column not in taken]
+    if not inputs:
+        raise table.error(table.header_line, "every named column is a target, so no inputs are left")
+    columns = _columns(table, [*inputs, *targets])
+
+    if classes is None:
+        samples, names = _split(read_rows(table, columns, None, decimal), len(inputs)), tuple(targets)
+    else:
+        label = columns.pop()
+        rows = read_rows(table, columns, label, decimal)
+        y, names = number_labels(
+            rows.labels,
+            rows.label_codes,
+            classes,
+            lambda row, problem: table.error(rows.lines[row], problem, label),
+            rows.mark,
+        )
+        samples = Samples(rows.numbers, y)
+    return StoredData(path.name, samples, input_names=tuple(inputs), output_names=names)
+
+
+def load_reference(
+    path: Path, variables: Sequence[str], unknowns: Sequence[str], decimal: DecimalMark | None = None
+) -> Samples:
+    """An equation's known solution, as float64 x [N, variables] and y [N, unknowns]."""
+    with _reading(path) as suffix:
+        if suffix == ".npz":
+            return load_reference_arrays(path, variables, unknowns)
+        table = open_table(path, [*variables, *unknowns])
+    return _split(read_rows(table, _columns(table, [*variables, *unknowns]), None, decimal), len(variables))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[str]:
+    """Yields the file's kind, and turns the system's errors into messages."""
+    try:
+        if not path.exists():
+            others = [other.name for other in path.parent.glob("*") if other.suffix.lower() in SUFFIXES]
+            raise InputError(f"{path}: no such file" + (f"; {nearest(path.name, others)}" if others else ""))
+        if not path.is_file():
+            raise InputError(f"{path}: not a regular file")
+        if path.suffix.lower() not in SUFFIXES:
+            raise InputError(
+                f"{path}: data must be in one of {', '.join(SUFFIXES)}; {SAVE_AS_UTF8}, or with numpy.savez"
+            )
+        yield path.suffix.lower()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror or error}") from error
+
+
+def _columns(table: Table, names: Sequence[str]) -> list[int]:
+    chosen: dict[int, str] = {}
+    for name in names:
+        column = table.column(name)
+        if column in chosen:
+            twice = f"is asked for twice, as {chosen[column]!r} and {name!r}; use each column once"
+            raise table.error(table.header_line, twice, column)
+        chosen[column] = name
+    return list(chosen)
+
+
+def _split(rows: Rows, inputs: int) -> Samples:
+    return Samples(
+        np.ascontiguousarray(rows.numbers[:, :inputs]), np.ascontiguousarray(rows.numbers[:, inputs:])
+    )
