@@ -171,7 +171,10 @@ def _labels(path: Path, arrays: Arrays, classes: int) -> tuple[list[Array], tupl
         raise InputError(f"{path}: one of y and y_test holds text and the other numbers; save them alike")
     flat = [array.ravel() for array in arrays.values()]
     distinct, codes = np.unique(np.concatenate(flat), return_inverse=True)
-    labels = [label.decode() if isinstance(label, bytes) else str(label) for label in distinct.tolist()]
+    labels = [
+        label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+        for label in distinct.tolist()
+    ]
     if distinct.dtype == bool:
         labels = [str(int(label)) for label in distinct]
     rows = len(flat[0])

@@ -6,7 +6,9 @@ import numpy as np
 
 from stepmark.suite.errors import InputError
 from stepmark.suite.spec import Array
-from stepmark.suite.table_cells import DecimalMark, missing_problem, parse_number, quoted, tidy
+from stepmark.suite.table_cells import OTHER_MARK, DecimalMark, missing_problem, parse_number, quoted, tidy
+
+SPELLINGS_PER_CLASS = 100  # far more than stray spaces explain
 
 
 def number_labels(
@@ -20,6 +22,12 @@ def number_labels(
 
     Row i's label is `labels[codes[i]]`, and `error(i, problem)` names that row's place in its file.
     """
+    if len(labels) > SPELLINGS_PER_CLASS * classes:
+        raise error(
+            0,
+            f"there are {len(labels):,} different labels but the network has {classes} outputs; "
+            'to predict a quantity, use loss = "mse"',
+        )
     names = [tidy(label) for label in labels]
 
     def refuse(places: Sequence[int], problem: Callable[[str], str | None]) -> None:
@@ -70,7 +78,7 @@ def number_labels(
 def _label_value(name: str, mark: DecimalMark) -> float | None:
     # The file's mark was judged by its inputs, which may all be whole numbers beside labels such as 1,0.
     value = parse_number(name, mark)
-    return parse_number(name, "," if mark == "." else ".") if value is None else value
+    return parse_number(name, OTHER_MARK[mark]) if value is None else value
 
 
 def _is_class(value: float | None, classes: int) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 DecimalMark: TypeAlias = Literal[".", ","]
 
+OTHER_MARK: dict[DecimalMark, DecimalMark] = {".": ",", ",": "."}
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 MISSING = frozenset({"na", "n/a", "n.a.", "nan", "null", "<na>", "#n/a", "#nv", "\\n", "?", "-", "–", "—"})
 
@@ -19,7 +20,7 @@ def _number_pattern(mark: str, other: str) -> re.Pattern[str]:
     return re.compile(rf"[-+]?(?:(?:\d+|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?")
 
 
-_NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_NUMBERS = {mark: _number_pattern(mark, other) for mark, other in OTHER_MARK.items()}
 
 
 def parse_number(cell: str, mark: DecimalMark) -> float | None:
@@ -34,6 +35,14 @@ def is_number(cell: str) -> bool:
     return parse_number(cell, ".") is not None or parse_number(cell, ",") is not None
 
 
+def doubt_about(cell: str) -> str | None:
+    """The question that a cell such as 1.234 or 1,234 raises. None if it has one reading at most."""
+    as_point, as_comma = parse_number(cell, "."), parse_number(cell, ",")
+    if as_point is None or as_comma is None or as_point == as_comma:
+        return None
+    return f'{quoted(cell)} may mean {as_point:g} (set decimal = ".") or {as_comma:g} (set decimal = ",")'
+
+
 def cell_problem(cell: str, mark: DecimalMark) -> str | None:
     """Why a cell can't be used as a number, and the fix."""
     value, shown = parse_number(cell, mark), quoted(cell)
@@ -44,13 +53,14 @@ def cell_problem(cell: str, mark: DecimalMark) -> str | None:
     if cell.strip().lstrip("+-").lower() in ("inf", "infinity", "∞"):
         return f"{shown} is not finite; give a number or delete the row"
     if is_number(cell):
-        other = "," if mark == "." else "."
         return (
             f'{shown} is not a number when the decimal mark is "{mark}"; '
-            f'use one mark throughout, or set decimal = "{other}" if that is the file\'s'
+            f'use one mark throughout, or set decimal = "{OTHER_MARK[mark]}" if that is the file\'s'
         )
+    if re.fullmatch(r"#[A-Z0-9/]+[!?]|#+", cell.strip()):
+        return f"{shown} is a spreadsheet's error value; correct the cell there and save again"
     if re.search(r"\d", cell):
-        return f"{shown} is not a number; write it plainly, with no unit, % or currency sign"
+        return f"{shown} is not a number; write it plainly, like -1{mark}5, with no unit, % or currency sign"
     return f"{shown} is not a number; correct it, or delete the row if it holds units, totals or a note"
 
 

@@ -13,8 +13,10 @@ from stepmark.suite.errors import InputError
 from stepmark.suite.spec import Array
 from stepmark.suite.table_cells import (
     FLOAT32_MAX,
+    OTHER_MARK,
     DecimalMark,
     cell_problem,
+    doubt_about,
     is_number,
     parse_number,
     quoted,
@@ -47,7 +49,7 @@ def read_rows(table: Table, numeric: Sequence[int], label: int | None, decimal: 
     most_rows = table.text.count("\n") + 1 - table.header_line
     if most_rows * len(numeric) > MAX_VALUES:
         raise InputError(f"{table.path}: more than the limit of {MAX_VALUES:,} values (lines × columns used)")
-    reader = BlockReader(table, numeric, label, decimal or ".")
+    reader = BlockReader(table, numeric, label, decimal or ".", mark_is_given=bool(decimal))
     reader.refuse_rows_above_header()
     if not decimal:
         reader = replace(reader, mark=reader.find_mark())
@@ -77,6 +79,7 @@ class BlockReader:
     numeric: Sequence[int]
     label: int | None
     mark: DecimalMark
+    mark_is_given: bool
 
     def refuse_rows_above_header(self) -> None:
         """Sorting a whole sheet moves its header down, and the rows above it must not pass for titles."""
@@ -103,10 +106,8 @@ class BlockReader:
                     return "," if as_point is None else "."
                 if as_point is not None and "." in cell and table.separator in ", ":
                     return "."  # programs that separate like this write decimal points
-                if as_point is not None and not doubt:
-                    readings = f'{as_point:g} (set decimal = ".") or {as_comma:g} (set decimal = ",")'
-                    problem = f"{quoted(cell)} may mean {readings}, and no other number settles it"
-                    doubt = table.error(line, problem, column)
+                if not doubt and (problem := doubt_about(cell)):
+                    doubt = table.error(line, f"{problem}, and no other number settles it", column)
         if doubt:
             raise doubt
         return "."
@@ -161,7 +162,21 @@ class BlockReader:
         if not _fit_float32(numbers):
             row, place = np.argwhere(~(np.abs(numbers) <= FLOAT32_MAX))[0]
             raise self._cell_error(*rows[row], self.numeric[place], numbers[:, place])
+        if not self.mark_is_given:
+            for column in self.numeric:
+                self._refuse_stray_mark(column, columns[column], lines)
         return Block(lines, numbers, {column: columns[column] for column in self.text_columns})
+
+    def _refuse_stray_mark(self, column: int, cells: Sequence[str], lines: list[int]) -> None:
+        """Among 1,231 and 0,98, a lone 1.234 is likelier a slip than a thousand and more."""
+        text, other = "".join(cells), OTHER_MARK[self.mark]
+        if self.mark in text and other in text:
+            grouped = [row for row, cell in enumerate(cells) if other in cell]
+            if all(doubt_about(cells[row]) for row in grouped):
+                problem = (
+                    f'{doubt_about(cells[grouped[0]])}; other cells here have the decimal mark "{self.mark}"'
+                )
+                raise self.table.error(lines[grouped[0]], f"{problem}, so correct it if it is a slip", column)
 
     def _column_numbers(self, cells: Sequence[str]) -> Array:
         """NaN where a cell is not a number."""
@@ -226,7 +241,7 @@ class BlockReader:
         if len(cells) <= last or pushed or "".join(cells[len(names) :]).strip():
             fix = "fill in what is missing, or delete the line if it is a note"
             if longer:
-                fix = f"put quotes around any cell that has a {self.table.separator!r} in it, or name the column"
+                fix = f"put quotes around any cell with a {self.table.separator!r} in it, or name the column"
             count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
             shown = quoted(self.table.separator.join(cells))
             raise self.table.error(line, f"{shown} has {count} where the header has {last + 1}; {fix}")
@@ -243,10 +258,9 @@ class BlockReader:
 
     @cached_property
     def unnamed_columns(self) -> list[int]:
-        """Those that must be empty. Columns before the first name are an index, and may hold anything."""
+        """Those that must be empty: all without a name, except an index."""
         names = self.table.names
-        first = next(column for column, name in enumerate(names) if name)
-        return [column for column in range(first, len(names)) if not names[column]]
+        return [column for column in range(self.table.index_columns, len(names)) if not names[column]]
 
 
 def _fit_float32(numbers: Array) -> bool:

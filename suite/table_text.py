@@ -11,13 +11,14 @@ from itertools import islice
 from pathlib import Path
 
 from stepmark.suite.errors import InputError, nearest
-from stepmark.suite.table_cells import Names, is_number, loosely, tidy
+from stepmark.suite.table_cells import Names, is_number, loosely, parse_number, quoted, tidy
 
 MAX_TABLE_BYTES = 2**30
 MAX_LINES = 20_000_000
 MAX_LINE_CHARACTERS = 1_000_000
 MAX_COLUMNS = 20_000
 HEADER_WITHIN_LINES = 100
+SURELY_DATA_CELLS = 20  # a row with more numbers ends the search, which is slow on a wide table
 SEPARATORS = ",;\t|"
 SAVE_AS_UTF8 = 'save it as UTF-8 text ("CSV UTF-8" in a spreadsheet)'
 
@@ -32,8 +33,13 @@ class Table:
     titles: tuple[tuple[int, list[str]], ...]  # the rows above the header, with their lines
 
     @cached_property
-    def index(self) -> Names:
+    def by_name(self) -> Names:
         return Names(self.names)
+
+    @property
+    def index_columns(self) -> int:
+        """How many columns stand before the first name, as a data frame's index does."""
+        return next((column for column, name in enumerate(self.names) if name), 0)
 
     def body(self) -> Iterator[str]:
         return islice(_lines(self.path, self.text), self.header_line, None)
@@ -45,7 +51,7 @@ class Table:
         return InputError(f"{self.path}, line {line}, column {name}: {problem}")
 
     def column(self, name: str) -> int:
-        places = self.index.places_of(name)
+        places = self.by_name.places_of(name)
         if not places:
             advice = nearest(name, filter(None, self.names))
             raise self.error(self.header_line, f"the header has no column {name!r}; {advice}")
@@ -65,30 +71,29 @@ def split_rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list
 
 
 def open_table(path: Path, wanted: Sequence[str]) -> Table:
-    """The header is the row near the top with the most `wanted` names, under whichever separator shows them."""
+    """The header is the row near the top that has the most `wanted` names, and then the most words."""
     text = _read_text(path)
-    top = list(islice(_lines(path, text), HEADER_WITHIN_LINES))
     declared = re.match(r'"?sep=([^\w\s"])', text, re.IGNORECASE)
     wanted_names = {loosely(name) for name in wanted}
     best, best_score = None, (0, 0)
     for separator in dict.fromkeys(f"{declared[1] if declared else ''}{SEPARATORS} "):
-        rows: list[tuple[int, list[str]]] = []
-        with suppress(csv.Error):  # under the wrong separator, a quote may never close
-            rows.extend(split_rows(top, separator))
+        rows = _top_rows(path, text, separator)
         for place, (line, cells) in enumerate(rows):
-            if len(cells) > MAX_COLUMNS:
-                raise InputError(f"{path}, line {line}: more than the limit of {MAX_COLUMNS:,} columns")
             if separator == " ":
                 cells = cells[1:] if cells[:1] in (["#"], ["%"]) else cells
-                if not _heads_spaced_columns(cells, rows[place + 1 :]):
-                    continue
-            if sum(map(bool, cells)) < 2:
+            filled = [cell for cell in cells if cell.strip()]
+            if len(filled) < 2:
                 continue
-            words = [cell for cell in cells if cell.strip() and not is_number(cell)]
-            score = (len(wanted_names & {loosely(cell) for cell in cells}), len(words))
-            if score > best_score and (score[0] or 2 * len(words) > sum(map(bool, cells))):
-                best_score = score
+            matches = len(wanted_names & {loosely(cell) for cell in filled})
+            words = sum(any(map(str.isalpha, cell)) and not is_number(cell) for cell in filled)
+            possible = (matches or 2 * words > len(filled)) and (
+                separator != " " or _heads_spaced_columns(cells, rows[place + 1 :])
+            )
+            if possible and (matches, words) > best_score:
+                best_score = (matches, words)
                 best = Table(path, text, separator, tuple(map(_name, cells)), line, tuple(rows[:place]))
+            elif len(filled) - words > SURELY_DATA_CELLS:
+                break
     if best is None:
         raise InputError(
             f"{path}: no header in the first {HEADER_WITHIN_LINES} lines; a table needs a row that names "
@@ -97,10 +102,32 @@ def open_table(path: Path, wanted: Sequence[str]) -> Table:
     return best
 
 
+def refuse_unnamed_measurements(table: Table) -> None:
+    """Columns before the first name are skipped as an index, unless fractions show that they are data."""
+    with suppress(csv.Error):  # reading the rows reports it, with its line
+        for count, cells in split_rows(islice(table.body(), HEADER_WITHIN_LINES), table.separator):
+            for column, cell in enumerate(cells[: table.index_columns]):
+                if (parse_number(cell, ".") or parse_number(cell, ",") or 0) % 1:
+                    problem = (
+                        f"{quoted(cell)} is in a column with no name; name it, or list `inputs` to skip it"
+                    )
+                    raise table.error(table.header_line + count, problem, column)
+
+
+def _top_rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
+    rows = []
+    with suppress(csv.Error):  # under the wrong separator, a quote may never close
+        for line, cells in split_rows(islice(_lines(path, text), HEADER_WITHIN_LINES), separator):
+            if len(cells) > MAX_COLUMNS:
+                raise InputError(f"{path}, line {line}: more than the limit of {MAX_COLUMNS:,} columns")
+            rows.append((line, cells))
+    return rows
+
+
 def _heads_spaced_columns(cells: list[str], below: list[tuple[int, list[str]]]) -> bool:
     """Spaces are also in titles and names, so they only count as separators above a row of numbers."""
     following = next((row for _, row in below if row), [])
-    plain = not any(separator in cell for cell in cells for separator in SEPARATORS)
+    plain = not set(SEPARATORS) & set("".join(cells))
     return plain and len(following) == len(cells) and any(map(is_number, following))
 
 

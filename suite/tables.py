@@ -12,7 +12,7 @@ from stepmark.suite.errors import InputError, nearest
 from stepmark.suite.spec import Samples, StoredData
 from stepmark.suite.table_cells import DecimalMark
 from stepmark.suite.table_rows import Rows, read_rows
-from stepmark.suite.table_text import SAVE_AS_UTF8, Table, open_table
+from stepmark.suite.table_text import SAVE_AS_UTF8, Table, open_table, refuse_unnamed_measurements
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".npz")
 
@@ -39,10 +39,8 @@ def load_file(
             f"{path}: classification takes one column of labels, but `targets` has {len(targets)}"
         )
     if not inputs:
-        taken = {table.column(name) for name in targets}
-        inputs = [name for column, name in enumerate(table.names) if name and column not in taken]
-    if not inputs:
-        raise table.error(table.header_line, "every named column is a target, so no inputs are left")
+        inputs = _other_columns(table, targets)
+        refuse_unnamed_measurements(table)
     columns = _columns(table, [*inputs, *targets])
 
     if classes is None:
@@ -88,6 +86,14 @@ def _reading(path: Path) -> Iterator[str]:
         yield path.suffix.lower()
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror or error}") from error
+
+
+def _other_columns(table: Table, targets: Sequence[str]) -> list[str]:
+    taken = {table.column(name) for name in targets}
+    names = [name for column, name in enumerate(table.names) if name and column not in taken]
+    if not names:
+        raise table.error(table.header_line, "every named column is a target, so no inputs are left")
+    return names
 
 
 def _columns(table: Table, names: Sequence[str]) -> list[int]:
