@@ -16,7 +16,10 @@ from stepmark.suite.table_rows import MAX_VALUES
 
 MAX_UNPACKED_BYTES = 2 * 2**30
 # zipfile raises RuntimeError for a password, and NumPy MemoryError for a header with an absurd shape.
-DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, MemoryError, TokenError)
+DAMAGED = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError),
+    *(ValueError, TypeError, SyntaxError, TokenError, MemoryError),
+)
 
 
 def load_arrays(

@@ -3,9 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal, TypeAlias
 
 import numpy as np
+
+from stepmark.suite.spec import Array
 
 DecimalMark: TypeAlias = Literal[".", ","]
 
@@ -29,6 +32,18 @@ def parse_number(cell: str, mark: DecimalMark) -> float | None:
         return None
     digits = match[0].replace(match["gap"], "") if match["gap"] else match[0]
     return float(digits.replace(",", "."))
+
+
+def parse_column(cells: Sequence[str], mark: DecimalMark) -> Array:
+    """`parse_number` for many cells, and faster. Cells that are not numbers are not finite."""
+    text, other = "".join(cells), OTHER_MARK[mark]
+    # float() takes underscores, and would take the other mark wherever it stands once that is removed.
+    if "_" not in text and (other not in text or all(map(_NUMBERS[mark].fullmatch, cells))):
+        marked = "," in text or other in text
+        plain = [cell.replace(other, "").replace(",", ".") for cell in cells] if marked else cells
+        with suppress(ValueError):
+            return np.fromiter(map(float, plain), float, len(cells))
+    return np.array([parse_number(cell, mark) for cell in cells], float)
 
 
 def is_number(cell: str) -> bool:

@@ -2,7 +2,6 @@
 
 import csv
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -18,6 +17,7 @@ from stepmark.suite.table_cells import (
     cell_problem,
     doubt_about,
     is_number,
+    parse_column,
     parse_number,
     quoted,
 )
@@ -26,6 +26,7 @@ from stepmark.suite.table_totals import TotalsFinder
 
 MAX_VALUES = 250_000_000
 BLOCK_CELLS = 20_000
+SETTLE_WITHIN_LINES = 25_000
 SWAP_MARKS = str.maketrans(",.", ".,")
 
 
@@ -88,15 +89,19 @@ class BlockReader:
                 is_number(cells[column]) for column in self.numeric
             ):
                 header = f"the header on line {self.table.header_line}"
-                raise self.table.error(line, f"a row of data stands above {header}; move it below")
+                raise self.table.error(
+                    line, f"a row of data stands above {header}; move it below, or delete it"
+                )
 
     def find_mark(self) -> DecimalMark:
         """The first number that can be read in only one way settles the decimal mark for the file."""
-        table, doubt = self.table, None
+        table, doubt, give_up = self.table, None, float("inf")
         marks = {".", ","} if '"' in table.text else {".", ","} - {table.separator}
         if not any(mark in table.text for mark in marks):
             return "."
         for line, cells in self._rows(table.body(), table.header_line):
+            if line > give_up:
+                break
             for column in self.numeric:
                 cell = cells[column]
                 if "." not in cell and "," not in cell:
@@ -107,7 +112,8 @@ class BlockReader:
                 if as_point is not None and "." in cell and table.separator in ", ":
                     return "."  # programs that separate like this write decimal points
                 if not doubt and (problem := doubt_about(cell)):
-                    doubt = table.error(line, f"{problem}, and no other number settles it", column)
+                    doubt = table.error(line, f"{problem}, and no number near it settles that", column)
+                    give_up = line + SETTLE_WITHIN_LINES
         if doubt:
             raise doubt
         return "."
@@ -128,17 +134,19 @@ class BlockReader:
     def layout(self) -> np.dtype:
         numeric = set(self.numeric)
         return np.dtype(
-            [(str(column), float if column in numeric else object) for column in range(len(self.table.names))]
+            [(str(column), float if column in numeric else object) for column in range(self.last_named + 1)]
         )
 
     def _read_clean(self, lines: list[str], done: int) -> Block | None:
         """None unless each line is one full row of plain, finite numbers: `_read_cells` then decides."""
         separator, text = self.table.separator, "".join(lines)
-        if text.isspace() or ' "' in text or lines[-1].count('"') % 2:
+        if not lines[0].replace(separator, "").strip() or ' "' in text or lines[-1].count('"') % 2:
             return None
         if self.mark == ",":
             lines = text.translate(SWAP_MARKS).split("\n")[: len(lines)]
             separator = separator.translate(SWAP_MARKS)
+        if self.reads_last_named and lines[0].rstrip("\n").endswith(separator):
+            lines = [line.rstrip(f"{separator}\n") for line in lines]
         try:
             delimiter = None if separator == " " else separator
             parsed = np.loadtxt(
@@ -148,7 +156,7 @@ class BlockReader:
             return None
         numbers = np.column_stack([parsed[str(column)] for column in self.numeric])
         texts = {column: parsed[str(column)].tolist() for column in self.text_columns}
-        unnamed = (texts[column] for column in self.unnamed_columns)
+        unnamed = (texts.get(column, ()) for column in self.unnamed_columns)
         if len(parsed) != len(lines) or not _fit_float32(numbers) or any(map(any, unnamed)):
             return None
         if self.mark == "," and self.label is not None:
@@ -158,10 +166,11 @@ class BlockReader:
     def _read_cells(self, rows: list[tuple[int, list[str]]]) -> Block:
         lines = [line for line, _ in rows]
         columns = list(zip(*(cells for _, cells in rows), strict=True))
-        numbers = np.column_stack([self._column_numbers(columns[column]) for column in self.numeric])
+        numbers = np.column_stack([parse_column(columns[column], self.mark) for column in self.numeric])
         if not _fit_float32(numbers):
             row, place = np.argwhere(~(np.abs(numbers) <= FLOAT32_MAX))[0]
-            raise self._cell_error(*rows[row], self.numeric[place], numbers[:, place])
+            column = self.numeric[place]
+            raise self._cell_error(lines[row], column, columns[column][row], numbers[:, place])
         if not self.mark_is_given:
             for column in self.numeric:
                 self._refuse_stray_mark(column, columns[column], lines)
@@ -178,17 +187,7 @@ class BlockReader:
                 )
                 raise self.table.error(lines[grouped[0]], f"{problem}, so correct it if it is a slip", column)
 
-    def _column_numbers(self, cells: Sequence[str]) -> Array:
-        """NaN where a cell is not a number."""
-        text = "".join(cells)
-        if "_" not in text and (self.mark == "." or "." not in text):  # or float() would accept too much
-            with suppress(ValueError):
-                plain = cells if self.mark == "." else [cell.replace(",", ".") for cell in cells]
-                return np.fromiter(map(float, plain), float, len(cells))
-        return np.array([parse_number(cell, self.mark) for cell in cells], float)
-
-    def _cell_error(self, line: int, cells: list[str], column: int, values: Array) -> InputError:
-        cell = cells[column]
+    def _cell_error(self, line: int, column: int, cell: str, values: Array) -> InputError:
         problem = cell_problem(cell, self.mark) or f"{quoted(cell)} is not a number"
         if cell.strip() == self.table.names[column]:
             problem = "the header is repeated here; delete this line"
@@ -232,12 +231,9 @@ class BlockReader:
     def _fitted(self, line: int, cells: list[str]) -> list[str]:
         """A row may have more or fewer empty cells at its end than the header, and differ in nothing else."""
         names = self.table.names
-        last = len(names) - 1
-        while not names[last]:
-            last -= 1
-        longer = len(cells) > len(names)
+        last, longer = self.last_named, len(cells) > len(names)
         # Cells that were pushed to the right would go unnoticed in a last column that nobody reads.
-        pushed = longer and cells[last].strip() and last != self.label and last not in self.numeric
+        pushed = longer and cells[last].strip() and not self.reads_last_named
         if len(cells) <= last or pushed or "".join(cells[len(names) :]).strip():
             fix = "fill in what is missing, or delete the line if it is a note"
             if longer:
@@ -253,8 +249,16 @@ class BlockReader:
         return cells
 
     @cached_property
+    def last_named(self) -> int:
+        return max(column for column, name in enumerate(self.table.names) if name)
+
+    @cached_property
+    def reads_last_named(self) -> bool:
+        return self.last_named in (*self.numeric, self.label)
+
+    @cached_property
     def text_columns(self) -> list[int]:
-        return sorted(set(range(len(self.table.names))) - set(self.numeric))
+        return sorted(set(range(self.last_named + 1)) - set(self.numeric))
 
     @cached_property
     def unnamed_columns(self) -> list[int]:

@@ -64,6 +64,6 @@ def _row_of_sum(values: Array) -> int | None:
     row = int(sizes.argmax())
     size, sizes[row] = sizes[row], 0
     # It must also dwarf the rest: 3 ends 0, 1, 2, 3 and 1024 ends 1, 2, 4, ..., and neither is a total.
-    if size > 2.5 * sizes.max() and abs(values.sum() - 2 * values[row]) <= 1e-3 * size:
+    if size > 2.1 * sizes.max() and abs(values.sum() - 2 * values[row]) <= 1e-3 * size:
         return row
     return None

@@ -1,4 +1,5 @@
 import io
+import zipfile
 from contextlib import suppress
 
 import numpy as np
@@ -93,6 +94,18 @@ def test_a_damaged_archive_is_refused_or_read_right(path, place, byte, save):
     with suppress(InputError):
         data = load_file(path, targets=None, inputs=None, classes=2)
         assert (data.train.x.tolist(), data.train.y.tolist()) == (X.tolist(), Y.tolist())
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"<f8", b",f8"), (b"}", b"("), (b"(3, 2), }      ", b"(9999999, 9), }")]
+)
+def test_a_wrong_array_header(path, old, new):
+    np.save(stream := io.BytesIO(), X)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("x.npy", stream.getvalue().replace(old, new))
+        archive.writestr("y.npy", stream.getvalue())
+    with pytest.raises(InputError, match="damaged"):
+        load_file(path, targets=None, inputs=None, classes=None)
 
 
 @pytest.mark.parametrize("layout", ["axes", "column axes", "mesh", "flat"])

@@ -48,6 +48,7 @@ SAME_TABLE = {
     "titles": 'Pumps, power and flow\n"Site: A; 2024",,\nTarget,power\nRows,3\n\n' + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n,,\n \n"),
     "empty columns": each_line(lambda _, line: f",{line},,"),
+    "rows that end in a separator": each_line(lambda number, line: line + ";" * bool(number), GERMAN),
     "uneven ends": each_line(lambda number, line: line + "," * number),
     "decomposed accent": CLEAN.replace("é", "e\u0301"),
     "header case": CLEAN.replace("power", " POWER\u00a0"),
