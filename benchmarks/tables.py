@@ -21,7 +21,7 @@ REPEATS = 3
 FORMS: dict[str, tuple[Callable[[str], str], dict[str, str]]] = {
     "clean": (str, {}),
     "semicolons": (lambda text: text.translate(str.maketrans(",.", ";,")), {"sep": ";", "decimal": ","}),
-    "empty rows": (lambda text: text.replace("99\n", "99\n\n"), {}),  # a few in every block: the slow path
+    "empty rows": (lambda text: text.replace("\n", "\n\n"), {}),
 }
 
 

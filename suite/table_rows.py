@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, compress, islice
 
 import numpy as np
 
@@ -138,9 +138,15 @@ class BlockReader:
         )
 
     def _read_clean(self, lines: list[str], done: int) -> Block | None:
-        """None unless each line is one full row of plain, finite numbers: `_read_cells` then decides."""
-        separator, text = self.table.separator, "".join(lines)
-        if not lines[0].replace(separator, "").strip() or ' "' in text or lines[-1].count('"') % 2:
+        """None unless each line is empty or a full row of plain, finite numbers; `_read_cells` decides."""
+        separator = self.table.separator
+        blank = f"{separator} \n"
+        filled = [line.strip(blank).strip() for line in lines]
+        places: Sequence[int] = range(done + 1, done + 1 + len(lines))
+        if not all(filled):
+            lines, places = list(compress(lines, filled)), list(compress(places, filled))
+        text = "".join(lines)
+        if not lines or ' "' in text or lines[-1].count('"') % 2:
             return None
         if self.mark == ",":
             lines = text.translate(SWAP_MARKS).split("\n")[: len(lines)]
@@ -161,7 +167,7 @@ class BlockReader:
             return None
         if self.mark == "," and self.label is not None:
             texts[self.label] = [cell.translate(SWAP_MARKS) for cell in texts[self.label]]
-        return Block(range(done + 1, done + 1 + len(lines)), numbers, texts)
+        return Block(places, numbers, texts)
 
     def _read_cells(self, rows: list[tuple[int, list[str]]]) -> Block:
         lines = [line for line, _ in rows]
