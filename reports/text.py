@@ -1,7 +1,7 @@
 """Numbers in words, and escaping that keeps users' text as text in Markdown, CSV and XML."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import isfinite
 
 MISSING = "–"
@@ -77,3 +77,13 @@ def listed(names: Iterable[str], most: int = 6) -> str:
     if len(unique) > most:
         unique[most - 1 :] = [f"{len(unique) - most + 1:,} more"]
     return " and ".join([", ".join(unique[:-1]), unique[-1]]) if len(unique) > 1 else "".join(unique)
+
+
+def metric_value(value: float | None) -> str:
+    """One digit more than other figures get, since it is read against a target."""
+    return number(value, 4)
+
+
+def target_in_words(target: Mapping[str, float]) -> str:
+    bounds = (f"{name} {'≥' if name == 'accuracy' else '≤'} {bound:g}" for name, bound in target.items())
+    return listed(bounds) or "not recorded"

@@ -1,0 +1,184 @@
+"""The tables about a whole run, as DataFrames of entries that HTML, Markdown and the terminal all show."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import pandas as pd
+
+from stepmark.reports.answers import findings
+from stepmark.reports.comparisons import device_speedups, rankings
+from stepmark.reports.groups import Benchmark, Group, grouped
+from stepmark.reports.text import counted, duration, listed, metric_value, size
+from stepmark.suite.results import Results
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str
+    note: str = ""
+    tone: str = ""
+    numeric: bool = False
+    anchor: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.note})" if self.note else self.text
+
+
+Row = Mapping[str, Entry | str | None]
+_TONES = {"ok": "good", "unchecked": "warn", "unsupported": "warn"}
+
+
+def table(rows: Iterable[Row]) -> pd.DataFrame:
+    """Columns in which no row has a value are left out."""
+    frame = pd.DataFrame(list(rows), dtype=object).dropna(axis="columns", how="all")
+    return frame.map(
+        lambda value: value if isinstance(value, Entry) else Entry("" if pd.isna(value) else value)
+    )
+
+
+def amount(value: float | None, show: Callable[[float], str], note: str = "") -> Entry | None:
+    return None if value is None else Entry(show(value), note, numeric=True)
+
+
+def over_seeds(values: Sequence[float], show: Callable[[float], str]) -> Entry | None:
+    """The mean, with the range where there are several."""
+    if not values:
+        return None
+    return amount(fmean(values), show, f"{show(min(values))} to {show(max(values))}" if values[1:] else "")
+
+
+def status(word: str | None, note: str = "") -> Entry | None:
+    return None if word is None else Entry(word, note, _TONES.get(word, "bad"))
+
+
+def link(benchmark: Benchmark, name: str | None = None) -> Entry:
+    return Entry(name or benchmark.name, anchor=benchmark.anchor)
+
+
+def step_time(group: Group) -> Entry:
+    if group.step_seconds is None:
+        word = next((cell.status for cell in group.cells if cell.status != "ok"), "not timed")
+        return Entry(word, tone=_TONES.get(word, "bad"), numeric=True)
+    machines = len({cell.machine for cell in group.timed})
+    notes = {
+        "parity mismatch": group.parity == "mismatch",
+        f"{len(group.timed)} of {len(group.cells)} seeds": len(group.timed) < len(group.cells),
+        f"on {machines} machines": machines > 1,
+    }
+    note = ", ".join(text for text, applies in notes.items() if applies)
+    return Entry(duration(group.step_seconds), note, "bad" if group.obstacle else "", numeric=True)
+
+
+def score(group: Group, metric: str) -> Entry | None:
+    return over_seeds(group.scores(metric), metric_value)
+
+
+def target(group: Group) -> Entry | None:
+    verdicts = [cell.target_met for cell in group.cells if cell.target_met is not None]
+    if not verdicts:
+        return None
+    text = f"{sum(verdicts)} of {len(verdicts)}" if verdicts[1:] else "met" if verdicts[0] else "missed"
+    return Entry(text, tone="good" if all(verdicts) else "bad")
+
+
+def export(group: Group) -> Entry | None:
+    statuses = [cell.onnx.status for cell in group.cells if cell.onnx]
+    return status(min(statuses, key=lambda word: word == "ok", default=None))
+
+
+def overview(benchmarks: list[Benchmark]) -> pd.DataFrame:
+    only_cpu = all(group.device == "cpu" for benchmark in benchmarks for group in benchmark.groups)
+    return table(
+        {
+            "Model": link(benchmark),
+            "Backend": group.backend,
+            "Mode": group.mode,
+            "Device": None if only_cpu else group.device,
+            "Step": step_time(group),
+            "Compile": amount(group.mean(lambda cell: cell.compile_seconds), duration),
+            "Memory": amount(group.mean(lambda cell: cell.peak_memory_bytes), size),
+            "Parity": status(group.parity),
+            "Metric": benchmark.metric if group.trained else None,
+            "Reached": score(group, benchmark.metric),
+            "Target": target(group),
+            "ONNX": export(group),
+        }
+        for benchmark in benchmarks
+        for group in benchmark.groups
+    )
+
+
+def ranking(benchmarks: list[Benchmark]) -> pd.DataFrame:
+    return table(
+        {
+            "Model": link(row.benchmark, row.name),
+            "Verdict (95% interval)": row.verdict,
+            **{f"{group.backend} step": step_time(group) for group in row.groups},
+        }
+        for row in rankings(benchmarks)
+    )
+
+
+def devices(benchmarks: list[Benchmark]) -> pd.DataFrame:
+    rows: list[Row] = []
+    for benchmark in benchmarks:
+        for comparison in device_speedups(benchmark):
+            ratio, other = comparison.ratio, comparison.second
+            if ratio is None:
+                speedup = Entry("not compared", comparison.remark)
+            else:
+                text = ratio.times if ratio.clear else "no clear difference"
+                speedup = Entry(text, "; ".join(filter(None, [ratio.interval, comparison.remark])))
+            rows.append(
+                {
+                    "Model": link(benchmark),
+                    "Cell": f"{other.backend} {other.mode}",
+                    "CPU step": step_time(comparison.first),
+                    "Device step": step_time(other),
+                    "Speed-up (95% interval)": speedup,
+                    "Device": listed(cell.device_name or cell.device for cell in other.timed),
+                }
+            )
+    return table(rows)
+
+
+def attention(benchmarks: list[Benchmark]) -> pd.DataFrame:
+    return table(
+        {
+            "Model": link(finding.benchmark),
+            "Cell": finding.where,
+            "Trouble": Entry(finding.kind, tone=finding.tone),
+            "Reason": finding.reason,
+        }
+        for finding in findings(benchmarks)
+    )
+
+
+def machines(results: Results) -> pd.DataFrame:
+    cells = grouped(results.cells, lambda cell: cell.machine)
+    return table(
+        {
+            "Machine": Entry(machine.hostname, name),
+            "Processor": Entry(machine.processor, counted(machine.cores, "core")),
+            "Memory": size(machine.memory_bytes),
+            "Cards": listed(c.device_name for c in cells.get(name, []) if c.device_name and c.device != "cpu")
+            or None,
+            "System": machine.system,
+            "Cells": amount(len(cells.get(name, [])), "{:,}".format),
+        }
+        for name, machine in results.machines.items()
+    )
+
+
+def versions(results: Results) -> pd.DataFrame:
+    return table(
+        {
+            "Backend": backend,
+            "Versions": ", ".join(
+                f"{name} {listed(cell.versions[name] for cell in cells if name in cell.versions)}"
+                for name in dict.fromkeys(name for cell in cells for name in cell.versions)
+            ),
+        }
+        for backend, cells in grouped((c for c in results.cells if c.versions), lambda c: c.backend).items()
+    )

@@ -1,0 +1,66 @@
+"""The summary that ends a run. Everything is printed as rich Text, so users' names are never markup."""
+
+import pandas as pd
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from stepmark.reports import tables
+from stepmark.reports.answers import answers, findings
+from stepmark.reports.comparisons import rankings
+from stepmark.reports.groups import benchmarks_of
+from stepmark.reports.text import one_line
+from stepmark.suite.results import Results
+
+_STYLES = {"good": "green", "bad": "bold red", "warn": "yellow"}
+_SHORT_METRICS = {"relative_l2": "rel L2", "accuracy": "acc", "cross_entropy": "CE", "residual": "resid"}
+
+
+def print_summary(results: Results, console: Console) -> None:
+    benchmarks = benchmarks_of(results)
+    if not benchmarks:
+        console.print("No cell was run.")
+        return
+    overview = tables.overview(benchmarks)
+    # The device takes the room that memory has in a run on the CPU alone.
+    console.print(
+        _compact(overview.drop(columns="Memory", errors="ignore") if "Device" in overview else overview)
+    )
+    if (seeds := len({cell.seed for cell in results.cells})) > 1:
+        console.print(Text(f"Figures are means over up to {seeds} seeds."))
+    console.print()
+    agreement, speed, targets, exports = answers(benchmarks)
+    for answer in (agreement, targets, exports, speed):
+        headline = (one_line(answer.headline), _STYLES.get(answer.tone, "bold"))
+        console.print(Text.assemble(answer.question, " ", headline, ". ", one_line(answer.detail)))
+    for ranking in rankings(benchmarks):
+        _print_indented(console, Text(one_line(f"{ranking.name}: {ranking.verdict}")))
+    if not (speedups := tables.devices(benchmarks)).empty:
+        console.print("Speed-up over the CPU:")
+        for model, cell, _, _, speedup, device in speedups.itertuples(index=False):
+            _print_indented(console, Text(one_line(f"{model}, {cell}, {device}: {speedup}")))
+    if found := findings(benchmarks):
+        console.print("\nNeeds attention:")
+    for finding in found:
+        place = one_line(f"{finding.benchmark.name}, {finding.where}")
+        kind = (finding.kind, _STYLES[finding.tone])
+        _print_indented(console, Text.assemble(place, ": ", kind, ": ", one_line(finding.reason)))
+
+
+def _print_indented(console: Console, text: Text) -> None:
+    console.print(Padding(text, (0, 0, 0, 2), expand=False))
+
+
+def _compact(overview: pd.DataFrame) -> Table:
+    shown = overview.map(lambda entry: Text(one_line(entry.text), _STYLES.get(entry.tone, "")))
+    shown.loc[overview["Model"].duplicated(), "Model"] = ""
+    if "Metric" in shown:
+        shown["Metric"] = overview["Metric"].map(lambda e: Text(one_line(_SHORT_METRICS.get(e.text, e.text))))
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    for name, entries in overview.items():
+        numeric = any(entry.numeric for entry in entries)
+        table.add_column(str(name), justify="right" if numeric else "left", overflow="fold")
+    for row in shown.itertuples(index=False):
+        table.add_row(*row)
+    return table
