@@ -48,7 +48,8 @@ def _agreement(benchmarks: list[Benchmark]) -> Answer:
     wrong = _cells(benchmarks, lambda cell: cell.parity.status == "mismatch")
     right = _cells(benchmarks, lambda cell: cell.status == "ok" and cell.parity.status == "ok")
     unchecked = _cells(benchmarks, lambda cell: cell.status == "ok" and cell.parity.status == "unchecked")
-    detail = f"Matching the float64 reference to within rounding: {counted(len(right), 'cell')}."
+    ran = counted(len(right) + len(wrong) + len(unchecked), "cell")
+    detail = f"The float64 reference is matched to within rounding in {len(right):,} of {ran}."
     if unchecked:
         detail += f" Not checked: {_names(unchecked)}."
     if wrong:
@@ -75,13 +76,11 @@ def _speed(benchmarks: list[Benchmark]) -> Answer:
     ranked = [ranking for ranking in everything if ranking.ratios]
     unranked = listed((ranking.name for ranking in everything if not ranking.ratios), most=4)
     if not ranked:
-        needs = (
-            f"A ranking needs two frameworks' sound {RANKED_MODE} cells, of one spec and from one machine."
-        )
+        needs = f"That takes sound {RANKED_MODE} cells of two frameworks, from one spec and one machine."
         return Answer(question, "Not ranked", "plain", needs)
     by_winner = grouped(ranked, lambda ranking: ranking.winner)
     ties = by_winner.pop(None, [])
-    sentences = [_wins(str(winner), won, len(ranked)) for winner, won in by_winner.items()]
+    sentences = [_wins(str(winner), won) for winner, won in by_winner.items()]
     if ties:
         sentences.append(f"No clear difference on {listed((ranking.name for ranking in ties), most=4)}.")
     if unranked:
@@ -94,11 +93,11 @@ def _speed(benchmarks: list[Benchmark]) -> Answer:
     return Answer(question, headline, "plain", " ".join(sentences))
 
 
-def _wins(winner: str, won: list[Ranking], total: int) -> str:
+def _wins(winner: str, won: list[Ranking]) -> str:
     leads = sorted((min(ranking.ratios, key=lambda r: r.value) for ranking in won), key=lambda r: r.value)
     if len(won) == 1:
         return f"{winner} is {leads[0].times} as fast ({leads[0].interval}) on {won[0].name}."
-    names = f"all {total}" if len(won) == total else listed((ranking.name for ranking in won), most=4)
+    names = listed((ranking.name for ranking in won), most=7)
     return f"{winner} is {leads[0].times} to {leads[-1].times} as fast on {names}."
 
 
@@ -136,7 +135,8 @@ def _exports(benchmarks: list[Benchmark]) -> Answer:
     good = [cell.onnx for cell in _cells(benchmarks, bool) if cell.onnx and cell.onnx.status == "ok"]
     broken = _cells(benchmarks, lambda cell: cell.onnx and cell.onnx.status != "ok")
     absent = _unfinished(benchmarks, lambda cell: cell.onnx)
-    detail = f"Computing what was trained: {len(good):,} of {counted(len(good) + len(broken), 'ONNX file')}."
+    files = counted(len(good) + len(broken), "ONNX file")
+    detail = f"Verified against the trained model: {len(good):,} of {files}."
     if errors := [onnx.max_error for onnx in good if onnx.max_error is not None]:
         detail += f" Their largest error is {number(max(errors), 2)} of the output's scale."
     if absent:

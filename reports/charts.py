@@ -133,10 +133,10 @@ def log_if_wide(axes: Axes, which: str, values: Sequence[float | None]) -> None:
     if not numbers.size or numbers.min() <= 0 or numbers.max() < 10 * numbers.min():
         return
     axes.set(**{f"{which}scale": "log"})
+    span = numbers.max() / numbers.min()
+    subs = (1, 2, 5) if span < 30 else (1, 3) if span < 300 else (1,)
     axis = axes.xaxis if which == "x" else axes.yaxis
-    axis.set_major_locator(
-        LogLocator(subs=(1, 3) if numbers.max() < 100 * numbers.min() else (1,), numticks=7)
-    )
+    axis.set_major_locator(LogLocator(subs=subs, numticks=7))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(tick_text))
 

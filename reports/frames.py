@@ -23,7 +23,9 @@ _CELL_TYPES = {
     **dict.fromkeys(["step_seconds", "compile_seconds", "train_seconds", "seconds_to_target"], "float64"),
     "target_met": "boolean",
     **dict.fromkeys(["peak_memory_bytes", "peak_device_memory_bytes", "threads"], "Int64"),
-    **{"onnx": "string", "onnx_max_error": "float64", "onnx_size_bytes": "Int64"},
+    "onnx": "string",
+    "onnx_max_error": "float64",
+    "onnx_size_bytes": "Int64",
     **dict.fromkeys(
         ["onnx_path", "onnx_provider", "choices", "device_name", "machine", "spec_hash"], "string"
     ),
@@ -36,10 +38,15 @@ _HISTORY_TYPES = {
 }
 _PARITY_TYPES = {
     **dict.fromkeys(["quantity", "layer", "where"], "string"),
-    **{"error": "float64", "rounding": "float64", "passed": "bool"},
+    "error": "float64",
+    "rounding": "float64",
+    "passed": "bool",
 }
 _INFERENCE_TYPES = {
-    **{"runtime": "string", "provider": "string", "batch": "int64", "calls": "int64"},
+    "runtime": "string",
+    "provider": "string",
+    "batch": "int64",
+    "calls": "int64",
     **dict.fromkeys(["median_seconds", "p99_seconds", "rows_per_second"], "float64"),
 }
 

@@ -43,7 +43,7 @@ class Ratio:
 def time_ratio(pairs: Sequence[tuple[Blocks, Blocks]], separate_runs: bool = False) -> Ratio:
     """The first side's mean step time over the second's. A pair is two processes, one of each side.
 
-    Between separate runs the machine's state moves all seeds alike, so their number narrows that part not at all.
+    Between separate runs the machine's state moves all seeds alike, so more seeds don't average that out.
     """
     count = len(pairs)
     logs = np.log([np.mean(first) / np.mean(second) for first, second in pairs])

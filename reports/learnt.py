@@ -47,7 +47,11 @@ def learnt(benchmark: Benchmark, palette: Palette) -> Learnt | None:
     drawn = [(palette.pen(group), cell.picture or {}) for (group, cell), *_ in by_backend.values()]
     try:
         first = drawn[0][1]
-        found = Learnt(f"From seed {seed}." if any(cell.seed != seed for _, cell in pictured) else "")
+        found = Learnt(
+            f"What was learnt is shown for seed {seed}."
+            if any(cell.seed != seed for _, cell in pictured)
+            else ""
+        )
         if first["kind"] == "classes":
             found.classes = [_classes(pen.label, picture) for pen, picture in drawn]
             return found
@@ -55,7 +59,7 @@ def learnt(benchmark: Benchmark, palette: Palette) -> Learnt | None:
         found.charts = [chart for index in range(len(first["outputs"])) for chart in draw(drawn, index)]
         found.weights = model_tables.weights(benchmark, seed)
         if first["output_count"] > len(first["outputs"]):
-            found.note += f" The first {len(first['outputs'])} of {first['output_count']} outputs."
+            found.note += f" Only the first {len(first['outputs'])} of {first['output_count']} outputs."
         return found
     except (LookupError, TypeError, ValueError) as error:
         # A picture is free-form in the file, and a damaged one should not cost the rest of the report.
@@ -88,7 +92,7 @@ def _fit(drawn: Drawn, index: int) -> Iterator[Chart]:
 
 
 def _widths(drawn: Drawn) -> list[float]:
-    return [2.8, *[1.3] * (len(drawn) - 1)]
+    return [3.6, *[1.3] * (len(drawn) - 1)]
 
 
 def _curves(drawn: Drawn, index: int) -> Iterator[Chart]:

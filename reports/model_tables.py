@@ -33,7 +33,9 @@ def _gain_from_compiling(benchmark: Benchmark, group: Group) -> Row:
     if comparison and (ratio := comparison.ratio):
         gain = Entry(f"{ratio.times} as fast" if ratio.clear else "no clear difference", ratio.interval)
         if (steps := steps_to_pay_off(comparison)) is not None:
-            pays_off = Entry(f"after {counted(steps, 'step')}" if steps else "at once")
+            pays_off = Entry(
+                f"after about {counted(int(float(f'{steps:.2g}')), 'step')}" if steps else "at once"
+            )
         elif ratio.high < 1:
             pays_off = Entry("never")
     return {"Against eager": gain, "Compiling pays off": pays_off}

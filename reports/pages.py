@@ -9,6 +9,7 @@ from stepmark.reports import text
 _ENVIRONMENT = Environment(
     loader=PackageLoader("stepmark.reports"),
     autoescape=True,
+    extensions=["jinja2.ext.do"],
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

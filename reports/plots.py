@@ -32,8 +32,8 @@ def learning_curves(benchmark: Benchmark, palette: Palette) -> Iterator[Chart]:
             chart = Chart(f"{name} against {against}", "One line a seed." if several_seeds else "")
             with drawing(chart, label) as axes:
                 for index, (pen, points) in enumerate(curves):
-                    # Frameworks that agree draw the same curve: the first is wider, to show from under the rest.
-                    width = 0.9 if several_seeds else 2.8 if index == 0 and along == "step" else 1.3
+                    # Frameworks that agree draw one curve: the first is wider, to show under the rest.
+                    width = 0.9 if several_seeds else 3.6 if index == 0 and along == "step" else 1.3
                     x, y = ([getattr(point, part) for point in points] for part in (along, field))
                     axes.plot(x, y, linewidth=width, marker="o" if len(x) == 1 else "", **chart.use(pen))
                 if bound is not None:

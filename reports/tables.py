@@ -1,16 +1,16 @@
 """The tables about a whole run, as DataFrames of entries that HTML, Markdown and the terminal all show."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import pandas as pd
 
 from stepmark.reports.answers import findings
-from stepmark.reports.comparisons import device_speedups, rankings
+from stepmark.reports.comparisons import Ranking, device_speedups, rankings
 from stepmark.reports.groups import Benchmark, Group, grouped
 from stepmark.reports.text import counted, duration, listed, metric_value, size
-from stepmark.suite.results import Results
+from stepmark.suite.results import Cell, Results
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Entry:
     tone: str = ""
     numeric: bool = False
     anchor: str = ""
+    bar: float | None = None  # a length from 0 to 1
 
     def __str__(self) -> str:
         return f"{self.text} ({self.note})" if self.note else self.text
@@ -114,10 +115,17 @@ def ranking(benchmarks: list[Benchmark]) -> pd.DataFrame:
         {
             "Model": link(row.benchmark, row.name),
             "Verdict (95% interval)": row.verdict,
-            **{f"{group.backend} step": step_time(group) for group in row.groups},
+            **{f"{group.backend} step": _with_bar(group, row) for group in row.groups},
         }
         for row in rankings(benchmarks)
     )
+
+
+def _with_bar(group: Group, row: Ranking) -> Entry:
+    compared = [g for c in row.comparisons if c.ratio for g in (c.first, c.second)]
+    if group not in compared or group.step_seconds is None:
+        return step_time(group)
+    return replace(step_time(group), bar=group.step_seconds / max(g.step_seconds or 0 for g in compared))
 
 
 def devices(benchmarks: list[Benchmark]) -> pd.DataFrame:
@@ -172,13 +180,10 @@ def machines(results: Results) -> pd.DataFrame:
 
 
 def versions(results: Results) -> pd.DataFrame:
-    return table(
-        {
-            "Backend": backend,
-            "Versions": ", ".join(
-                f"{name} {listed(cell.versions[name] for cell in cells if name in cell.versions)}"
-                for name in dict.fromkeys(name for cell in cells for name in cell.versions)
-            ),
-        }
-        for backend, cells in grouped((c for c in results.cells if c.versions), lambda c: c.backend).items()
-    )
+    by_backend = grouped((cell for cell in results.cells if cell.versions), lambda cell: cell.backend)
+    return table({"Backend": name, "Versions": versions_of(cells)} for name, cells in by_backend.items())
+
+
+def versions_of(cells: Iterable[Cell]) -> str:
+    by_name = grouped((pair for cell in cells for pair in cell.versions.items()), lambda pair: pair[0])
+    return ", ".join(f"{name} {listed(version for _, version in pairs)}" for name, pairs in by_name.items())

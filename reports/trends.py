@@ -15,7 +15,7 @@ from stepmark.reports.comparisons import compare
 from stepmark.reports.groups import Benchmark, Group, benchmarks_of, grouped
 from stepmark.reports.merging import Run, created
 from stepmark.reports.plots import plot_step_times
-from stepmark.reports.tables import Entry, Row, score, step_time, table, versions
+from stepmark.reports.tables import Entry, Row, score, step_time, table, versions_of
 from stepmark.reports.text import listed
 from stepmark.suite.results import Results
 
@@ -62,7 +62,7 @@ class Trends:
                 "Run": f"{number}. {run.label}",
                 "Date": date_text(run.results),
                 "Machine": listed(f"{m.hostname} ({m.processor})" for m in run.results.machines.values()),
-                "Versions": "; ".join(map(str, versions(run.results).get("Versions", []))) or None,
+                "Versions": versions_of(run.results.cells) or None,
             }
             for number, run in enumerate(self.runs, start=1)
         )

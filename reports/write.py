@@ -20,13 +20,13 @@ from stepmark.reports.trends import Trends, date_text
 from stepmark.suite.errors import InputError
 from stepmark.suite.files import replacing
 
-# A chart costs some 30 ms and 10 kB, so a page of hundreds of models keeps its tables and limits its charts.
+# Charts take most of a page's time and size, so they are limited; tables are not.
 MAX_CHARTED_MODELS = 40
 MAX_CHARTS_ACROSS_MODELS = 60
 
 
 def write_reports(runs: Sequence[Labelled], out: Path) -> None:
-    """Files that share no cell are merged. Of runs that do, the latest is shown in full, beside the others."""
+    """Files that share no cell are merged. Of runs that do, the latest is shown in full."""
     if not runs:
         raise InputError("no results to report")
     report = _Report(runs)
@@ -52,7 +52,7 @@ class _Report:
         seeds = len({cell.seed for cell in cells})
         parts = [
             f"The latest of {len(self.runs)} runs: {self.run.label}" if self.trends else "",
-            f"{counted(len(self.benchmarks), 'model')}, {counted(len(cells), 'cell')}, {counted(seeds, 'seed')}",
+            ", ".join(map(counted, (len(self.benchmarks), len(cells), seeds), ("model", "cell", "seed"))),
             f"merged from {len(self.run.files)} files" if len(self.run.files) > 1 else "",
             f"incomplete: {self.run.missing_shards} shards" if self.run.missing_shards else "",
             listed((machine.processor for machine in self.results.machines.values()), most=3),
@@ -73,7 +73,7 @@ class _Report:
                 ("Runs", "", self.trends.run_table()),
                 (
                     "Step time side by side",
-                    "Against the first in each row, with a 95% interval. For small changes, use stepmark gate.",
+                    "Against the first in each row, with a 95% interval.",
                     self.trends.step_times(),
                 ),
                 ("Accuracy side by side", "", self.trends.scores()),

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stepmark.suite.formula import evaluate_numpy
+from stepmark.suite.formula import evaluate_columns
 from stepmark.suite.problem import Problem
 from stepmark.suite.spec import Array, Arrays, Equation, FormulaData, Samples, StoredData
 
@@ -114,7 +114,7 @@ def _true_coefficients(problem: Problem, output: str) -> list[float | None]:
     unknown: list[float | None] = [None] * (x.shape[1] + 1)
     if not isinstance(data, FormulaData):
         return unknown
-    y = evaluate_numpy(data.outputs[output], dict(zip(data.inputs, x.T, strict=True)))
+    y = evaluate_columns([data.outputs[output]], list(data.inputs), x).ravel()
     centre, width = x.mean(axis=0), x.std(axis=0)
     if not (width.all() and np.isfinite(y).all()):
         return unknown
@@ -133,7 +133,7 @@ def _classes(problem: Problem, predict: Callable[[Array], Array]) -> dict[str, A
     names = _column_names(problem)[1]
     true, predicted = problem.test.y.ravel().astype(int), predict(problem.test.x).argmax(axis=1)
     shown = np.sort(np.argsort(-np.bincount(true, minlength=len(names)), kind="stable")[:MAX_CLASSES])
-    images = problem.test.x[:IMAGES] if problem.test.x.ndim == 4 else []
+    images = problem.test.x[: IMAGES if problem.test.x.ndim == 4 else 0]
     return {
         "kind": "classes",
         "classes": [names[i] for i in shown],
@@ -165,8 +165,7 @@ def _solution(equation: Equation, predict: Callable[[Array], Array]) -> dict[str
     else:
         points = _grid(equation)
         if equation.exact:
-            values = dict(zip(equation.variables, points.T, strict=True))
-            true = np.column_stack([evaluate_numpy(formula, values) for formula in equation.exact])
+            true = evaluate_columns(equation.exact, equation.variables, points)
     predicted = predict(points)
     shown, layout = _layout(points[:, :2])
     outputs = []

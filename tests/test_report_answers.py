@@ -1,0 +1,194 @@
+"""What a report claims: intervals, rankings and the answers in words."""
+
+import made_up
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up import cell, results, trained
+
+from stepmark.reports import model_tables, tables
+from stepmark.reports.answers import answers, findings
+from stepmark.reports.comparisons import rankings
+from stepmark.reports.groups import benchmarks_of
+from stepmark.reports.intervals import PROCESS_SPREAD, time_ratio
+from stepmark.suite.results import Check, Inference, Onnx, Parity
+
+BLOCKS = st.lists(st.floats(1e-6, 10), min_size=1, max_size=5)
+
+
+def grouped(*cells):
+    return benchmarks_of(results(*cells))
+
+
+def headlines(*cells):
+    return [answer.headline for answer in answers(grouped(*cells))]
+
+
+def verdicts(*cells):
+    return [ranking.verdict for ranking in rankings(grouped(*cells))]
+
+
+def column(table, name):
+    return [str(entry) for entry in table[name]]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "spread"), [(1, PROCESS_SPREAD), (2, PROCESS_SPREAD), (3, 0.02), (3, 0.3), (8, 0.3)]
+)
+def test_intervals_cover_the_true_ratio_when_processes_differ(seeds, spread):
+    random = np.random.default_rng(seeds)
+    processes = random.lognormal(0, spread, (600, seeds, 2, 1)) * [[1.5], [1]]
+    trials = processes * random.lognormal(0, 0.02, (600, seeds, 2, 10))
+    covered = np.mean([ratio.low <= 1.5 <= ratio.high for ratio in map(time_ratio, trials)])
+    assert 0.92 <= covered <= 0.99
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.tuples(BLOCKS, BLOCKS), min_size=1, max_size=5))
+def test_swapping_the_sides_inverts_the_interval(pairs):
+    ratio, swapped = time_ratio(pairs), time_ratio([pair[::-1] for pair in pairs]).inverse
+    assert ratio.low <= ratio.value <= ratio.high
+    assert (swapped.low, swapped.high) == pytest.approx((ratio.low, ratio.high))
+
+
+def test_many_seeds_do_not_average_away_the_difference_between_separate_runs():
+    pairs = [([1.0], [1.0])] * 20
+    assert time_ratio(pairs, separate_runs=True).high == pytest.approx(time_ratio(pairs[:1]).high, rel=0.01)
+
+
+def test_steady_blocks_of_one_process_do_not_make_a_small_difference_clear():
+    cells = cell(), cell(backend="beta", step=1e-3 * (1 + PROCESS_SPREAD))
+    assert verdicts(*cells)[0].startswith("no clear difference")
+    assert headlines(*cells)[1] == "No clear difference"
+
+
+def test_seeds_resolve_a_small_difference_though_they_ran_on_unlike_machines():
+    cells = [
+        cell(backend=backend, step=step * (1 + seed), seed=seed, machine=f"m{seed}")
+        for seed in range(4)
+        for backend, step in (("alpha", 1e-3), ("beta", 1.04e-3))
+    ]
+    assert verdicts(*cells) == ["alpha is 1.04× as fast as beta (1.04 to 1.04)"]
+
+
+def test_frameworks_are_ranked_on_the_mean_of_their_compiled_blocks():
+    stalling = cell(step_seconds=[1e-3] * 190 + [61e-3] * 10)
+    [verdict] = verdicts(stalling, cell(mode="eager", step=1e-6), cell(backend="beta"))
+    assert verdict.startswith("beta is 4.00× as fast as alpha")
+    assert headlines(cell(mode="eager"), cell(backend="beta", mode="eager", step=1))[1] == "Not ranked"
+
+
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        {"parity": Parity("mismatch")},
+        {"status": "failed"},
+        {"status": "timeout"},
+        {"status": "unsupported"},
+        {"machine": "m2"},
+        {"spec_hash": "another"},
+        {"device": "gpu"},
+        {"seed": 1},
+        {"step_seconds": []},
+        {"step_seconds": [0.0]},
+        {"step_seconds": [float("nan")]},
+    ],
+    ids=str,
+)
+def test_a_flawed_or_unlike_cell_is_never_ranked(flaw):
+    cells = cell(step=1), cell(backend="beta", **flaw)
+    assert headlines(*cells)[1] == "Not ranked"
+    assert "×" not in "".join(verdicts(*cells))
+
+
+def test_one_seeds_mismatch_keeps_the_others_from_being_ranked():
+    cells = cell(step=1), cell(backend="beta"), cell(backend="beta", seed=1, parity=Parity("mismatch"))
+    assert verdicts(*cells) == ["not ranked (beta compiled: parity mismatch)"]
+
+
+def test_a_winner_must_be_clearly_ahead_of_every_other():
+    assert headlines(cell(), cell(backend="beta"), cell(backend="gamma", step=1))[1] == "No clear difference"
+    assert headlines(cell(), cell(backend="beta", step=1), cell(backend="gamma", step=1))[1] == "alpha"
+    split = cell(), cell(backend="beta", step=1), cell("other", step=1), cell("other", "beta")
+    assert headlines(*split)[1] == "It depends on the model"
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        (trained(backend="beta"), ["Yes", "Yes", "Yes"]),
+        (trained(backend="beta", parity=Parity()), ["Partly checked", "Yes", "Yes"]),
+        (trained(backend="beta", parity=Parity("mismatch")), ["No", "Yes", "Yes"]),
+        (trained(backend="beta", mse=1), ["Yes", "No", "Yes"]),
+        (trained(backend="beta", onnx=Onnx("mismatch")), ["Yes", "Yes", "No"]),
+        (trained("other", "beta"), ["Not compared", "Yes", "Yes"]),
+        (cell(backend="beta", status="failed"), ["Only alpha ran", "Partly", "Partly"]),
+        (cell(backend="beta", status="unsupported"), ["Only alpha ran", "Yes", "Yes"]),
+    ],
+)
+def test_answers_claim_no_more_than_was_shown(second, expected):
+    agreement, _, targets, exports = headlines(trained(), second)
+    assert [agreement, targets, exports] == expected
+
+
+def test_unchecked_parity_is_not_agreement_and_is_said_beside_the_speed():
+    cells = cell(parity=Parity()), cell(backend="beta", step=1, parity=Parity())
+    assert headlines(*cells)[0] == "Not checked"
+    assert "parity unchecked" in verdicts(*cells)[0]
+
+
+def test_every_trouble_is_found_and_the_grave_ones_come_first():
+    kinds = [finding.kind for finding in findings(benchmarks_of(made_up.troubled()))]
+    grave = ["parity mismatch", "target missed", "export failed", "timeout", "failed"]
+    assert kinds == [*grave, "unsupported", "parity unchecked"]
+
+
+@pytest.mark.parametrize(
+    ("step", "start", "expected"),
+    [
+        (1e-3, 4.5, ["", "after about 2,000 steps"]),
+        (1e-3, 0.1, ["", "at once"]),
+        (9e-3, 4.5, ["", "never"]),
+        (2.95e-3, 4.5, []),
+    ],
+)
+def test_when_compiling_pays_off(step, start, expected):
+    [benchmark] = grouped(
+        cell(mode="eager", step=3e-3, compile_seconds=0.5), cell(step=step, compile_seconds=start)
+    )
+    assert list(map(str, model_tables.speed(benchmark).get("Compiling pays off", []))) == expected
+
+
+def test_seeds_give_a_range_and_say_how_many_reached_the_target():
+    [benchmark] = grouped(*(trained(seed=seed, mse=mse) for seed, mse in enumerate([0.02, 0.08, 0.2])))
+    table = model_tables.training(benchmark)
+    assert column(table, "mse") == ["0.1000 (0.02000 to 0.2000)"]
+    assert column(table, "Target") == ["2 of 3"]
+    assert "2 of 3 seeds" in column(table, "Time to target")[0]
+
+
+def test_the_gpu_is_set_beside_the_cpu_and_another_machine_is_named():
+    on_gpu = cell(step=1e-4, device="gpu", device_name="Card X", machine="m2")
+    table = tables.devices(grouped(cell(), on_gpu))
+    [speedup] = column(table, "Speed-up (95% interval)")
+    assert speedup.startswith("10.0×")
+    assert "different machines" in speedup
+    assert column(table, "Device") == ["Card X"]
+
+
+def test_inference_names_the_provider_and_claims_no_percentile_from_few_calls():
+    timings = [
+        Inference("onnxruntime", "CPUExecutionProvider", 1, [1e-3] * 197 + [2e-3, 5e-3, 196e-3]),
+        Inference("onnxruntime", "CPUExecutionProvider", 8, [1e-3, 1e-3, 4e-3]),
+    ]
+    table = model_tables.inference(grouped(trained(device="gpu", inference=timings))[0])
+    assert column(table, "Ran on") == ["CPUExecutionProvider"]
+    assert column(table, "Batch 1") == ["1.00 ms (p99 2.00 ms · 500 rows/s)"]
+    assert column(table, "Batch 8") == ["1.00 ms (slowest of 3: 4.00 ms · 4.00k rows/s)"]
+
+
+def test_a_layer_shows_its_failed_check_rather_than_its_largest_error():
+    checks = [Check("output", "3", "", 1e-3, 1e-2), Check("gradient", "3", "", 1e-4, 1e-5)]
+    table = model_tables.layers(grouped(cell(parity=Parity("mismatch", checks=checks)))[0])
+    assert column(table, "alpha compiled") == ["", "", "1.0e-4 (gradient, over 1.0e-5)"]
