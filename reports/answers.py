@@ -61,6 +61,7 @@ def _agreement(benchmarks: list[Benchmark]) -> Answer:
     backends = backends_of(right)
     if len(backends) == 1:
         return Answer(question, f"Only {backends[0]} ran", "plain", detail)
+    backends = backends_of(_cells(benchmarks, lambda cell: cell.status != "unsupported"))
     if partial := [
         b.name for b in benchmarks if len({g.backend for g in b.groups if g.parity}) < len(backends)
     ]:
@@ -87,7 +88,7 @@ def _speed(benchmarks: list[Benchmark]) -> Answer:
         sentences.append(f"Not ranked: {unranked}.")
     if len(by_winner) == 1:
         [(winner, won)] = by_winner.items()
-        headline = f"{winner}, on {len(won)} of {len(everything)}" if len(everything) > 1 else str(winner)
+        headline = f"{winner}, on {len(won)} of {len(ranked)}" if len(everything) > 1 else str(winner)
     else:
         headline = "It depends on the model" if by_winner else "No clear difference"
     return Answer(question, headline, "plain", " ".join(sentences))

@@ -88,7 +88,7 @@ def _export_columns(group: Group) -> Row:
     files = [cell.onnx for cell in group.cells if cell.onnx]
     return {
         "ONNX": export(group),
-        "Its error": amount(
+        "Export error": amount(
             max((f.max_error for f in files if f.max_error is not None), default=None), number
         ),
         "File": amount(max((f.size_bytes for f in files if f.size_bytes), default=None), size),
@@ -133,7 +133,7 @@ def layers(benchmark: Benchmark) -> pd.DataFrame:
     rows: dict[str, dict[str, Entry | str | None]] = {
         f"layer {layer.position}": {
             "Layer": f"{layer.position}  {layer.type}",
-            "Output": "×".join(map(str, layer.shape)),
+            "Output": Entry("×".join(map(str, layer.shape)), numeric=True),
             "Parameters": amount(layer.parameters or None, "{:,}".format),
         }
         for layer in (benchmark.model.layers if benchmark.model else [])

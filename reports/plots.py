@@ -51,9 +51,8 @@ def step_spread(benchmark: Benchmark, palette: Palette) -> Iterator[Chart]:
     if any(group.obstacle for group in groups):
         chart.note += " Grey: parity mismatch."
     everything: list[float] = []
-    with drawing(
-        chart, "milliseconds a step", left=0.31 if all(g.device == "cpu" for g in groups) else 0.42
-    ) as axes:
+    labels = [short(group.label, 26) for group in groups]
+    with drawing(chart, "milliseconds a step", left=0.05 + 0.017 * max(map(len, labels))) as axes:
         for row, group in enumerate(groups):
             blocks = 1e3 * np.sort([seconds for cell in group.timed for seconds in cell.step_seconds])
             blocks = blocks[np.linspace(0, len(blocks) - 1, min(len(blocks), MAX_DOTS)).round().astype(int)]
@@ -62,7 +61,7 @@ def step_spread(benchmark: Benchmark, palette: Palette) -> Iterator[Chart]:
             axes.plot(blocks, heights, "o", color=colour, alpha=0.45, markeredgewidth=0)
             axes.plot([1e3 * (group.step_seconds or 0)] * 2, [row - 0.33, row + 0.33], color=colour)
             everything += blocks.tolist()
-        axes.set_yticks(range(len(groups)), [short(group.label, 26) for group in groups])
+        axes.set_yticks(range(len(groups)), labels)
         axes.set_ylim(len(groups) - 0.4, -0.6)
         _scale_times(axes, "x", everything)
     yield chart

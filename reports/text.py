@@ -7,7 +7,7 @@ from math import isfinite
 MISSING = "–"
 # Control characters, lone surrogates and non-characters: XML forbids them and terminals obey some.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=[/\w])|(?<=www)\.")
+_MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=[/A-Za-z])|(?<=www)\.")
 
 
 def printable(text: str) -> str:

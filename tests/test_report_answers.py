@@ -132,6 +132,11 @@ def test_answers_claim_no_more_than_was_shown(second, expected):
     assert [agreement, targets, exports] == expected
 
 
+def test_a_framework_that_only_crashed_has_not_agreed():
+    crashed = cell(backend="gamma", status="failed")
+    assert headlines(cell(), cell(backend="beta"), crashed)[0] != "Yes"
+
+
 def test_unchecked_parity_is_not_agreement_and_is_said_beside_the_speed():
     cells = cell(parity=Parity()), cell(backend="beta", step=1, parity=Parity())
     assert headlines(*cells)[0] == "Not checked"
