@@ -1,6 +1,7 @@
 """The errors that reach users, and the exit codes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from enum import IntEnum
 
@@ -34,3 +35,12 @@ def nearest(name: str, valid: Iterable[str]) -> str:
         return f"did you mean {names[close[0]]!r}?"
     listed = ", ".join(list(names.values())[:30])
     return f"choose from {listed}{', ...' if len(names) > 30 else ''}"
+
+
+@contextmanager
+def at(place: object) -> Iterator[None]:
+    """Puts the place in front of the message of any InputError from the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from math import prod
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -15,7 +15,7 @@ Arrays: TypeAlias = dict[str, Array]
 Shape: TypeAlias = tuple[int, ...]
 Pair: TypeAlias = tuple[int, int]
 Interval: TypeAlias = tuple[float, float]
-# A parsed formula: ("number", 2.0), ("name", "x"), ("diff", formula, "x") or (operation, *formulas).
+# A parsed formula: ("number", 2.0), ("name", "x"), ("diff", formula, "x", "t") or (operation, *formulas).
 Formula: TypeAlias = tuple[Any, ...]
 
 ACTIVATIONS = ("relu", "leaky_relu", "tanh", "sigmoid", "gelu", "silu", "elu", "softplus", "sin")
@@ -63,13 +63,14 @@ class Layer:
     @property
     def parameters(self) -> dict[str, Shape]:
         """Trained arrays by their backend-neutral names, in PyTorch's layout."""
+        weight: Shape
         if self.type == "linear":
             weight, bias = (self.out_shape[0], self.in_shape[0]), self.out_shape
         elif self.type == "conv2d":
             bias = self.out_shape[:1]
-            weight = (*bias, self.in_shape[0] // self.groups, *self.kernel)  # type: ignore[assignment]
+            weight = (*bias, self.in_shape[0] // self.groups, *self.kernel)
         elif self.type in ("batch_norm", "layer_norm"):
-            weight = bias = self.in_shape[:1] if self.type == "batch_norm" else self.in_shape  # type: ignore[assignment]
+            weight = bias = self.in_shape[:1] if self.type == "batch_norm" else self.in_shape
         else:
             return {}
         return {f"{self.name}.weight": weight} | ({f"{self.name}.bias": bias} if self.bias else {})
@@ -159,9 +160,10 @@ class Term:
 
     label: str
     residuals: tuple[Formula, ...]
-    weight: float
+    weights: tuple[float, ...]
     # The boxes that points are drawn in, each with its count. A face has one interval of no width.
     regions: tuple[tuple[tuple[Interval, ...], int], ...]
+    periodic: bool = False  # two opposite faces, and it is the formulas' difference that should be zero
 
     @property
     def points(self) -> int:
@@ -186,6 +188,21 @@ class Equation:
     exact: tuple[Formula, ...] | None = None
     reference: Samples | None = None
 
+    @property
+    def spans(self) -> list[tuple[Term, slice]]:
+        """Each term, with its rows among all the points."""
+        ends = accumulate(term.points for term in self.terms)
+        return [(term, slice(end - term.points, end)) for term, end in zip(self.terms, ends, strict=True)]
+
+    @property
+    def training_rows(self) -> int:
+        return sum(term.points for term in self.terms)
+
+    @property
+    def residual_names(self) -> list[str]:
+        count = len(self.terms[0].residuals)
+        return ["residual"] if count == 1 else [f"residual_{number}" for number in range(1, count + 1)]
+
 
 @dataclass(frozen=True)
 class FormulaData:
@@ -193,6 +210,10 @@ class FormulaData:
     outputs: Mapping[str, Formula]
     samples: int
     noise: Distribution | None = None
+
+    @property
+    def training_rows(self) -> int:
+        return self.samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,6 +228,11 @@ class StoredData:
     test_fraction: float = 0.2
     pad: int = 0
     channels: int | None = None
+
+    @property
+    def training_rows(self) -> int:
+        rows = len(self.train.x)
+        return rows if self.test else rows - max(1, round(rows * self.test_fraction))
 
 
 @dataclass(frozen=True)
@@ -231,6 +257,14 @@ class Spec:
     def steps(self) -> int:
         return sum(stage.steps for stage in self.stages)
 
+    def rows_per_step(self, stage: int = 0) -> int:
+        return self.stages[stage].batch or self.data.training_rows
+
+    @property
+    def work_per_step(self) -> int:
+        """Multiplications in a step's forward pass: a model's size, for choices that must be repeatable."""
+        return self.rows_per_step() * self.network.multiplications
+
     @property
     def metric(self) -> str:
         """The metric that progress is shown in: the target's, or else the usual one."""
@@ -242,6 +276,6 @@ class Spec:
 
     def meets_target(self, metrics: Mapping[str, float]) -> bool:
         return all(
-            bool(metrics[name] >= bound if name == "accuracy" else np.less_equal(metrics[name], bound))
+            metrics[name] >= bound if name == "accuracy" else metrics[name] <= bound
             for name, bound in self.target.items()
         )

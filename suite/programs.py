@@ -1,0 +1,176 @@
+"""A spec as straight-line programs: its loss, its exported model, and the probes that parity reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from stepmark.suite.formula import derivatives, evaluate, solution
+from stepmark.suite.graph import FUNCTIONS, Graph, Node, Value, ancestors, linear_op
+from stepmark.suite.problem import Problem
+from stepmark.suite.spec import Equation, Formula, Layer, Spec, Term
+from stepmark.suite.taylor import Taylor
+
+
+@dataclass(frozen=True)
+class Program:
+    """Inputs are named "x", "y", a weight's name, "<layer>.mask" or "use_masks"."""
+
+    outputs: Mapping[str, Node]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return ancestors(self.outputs.values())
+
+    @property
+    def inputs(self) -> list[str]:
+        return [node.attrs[0] for node in self.nodes if node.op == "input"]
+
+
+class _Builder:
+    def __init__(self, spec: Spec, training: bool) -> None:
+        self.spec, self.training = spec, training
+        self.graph = Graph()
+        self.x = self.graph.input("x", batched=True)
+        self.layer_outputs: dict[str, Node] = {}
+
+    def forward(self, h: Node, layers: Sequence[Layer] | None = None) -> Node:
+        for layer in self.spec.network.layers if layers is None else layers:
+            h = self.layer_outputs[f"{layer.name}.output"] = self.whole(self._layer(layer, h))
+        return h
+
+    def whole(self, value: Value) -> Node:
+        """A value with a row for each input row. Adding to x * 0 leaves the batch size free in an export."""
+        if isinstance(value, Node) and value.batched:
+            return value
+        return self.x.apply("column", attrs=(0,)).apply("mul", 0.0).apply("add", value)
+
+    def _layer(self, layer: Layer, h: Node) -> Value:
+        weights = [self.graph.input(name) for name in (*layer.parameters, *layer.statistics)]
+        window = (layer.kernel, layer.stride, layer.padding)
+        match layer.type:
+            case "linear":
+                return h.apply("linear" if layer.bias else "matmul", *weights)
+            case "conv2d":
+                attrs = (layer.out_shape[0], *window, layer.dilation, layer.groups)
+                return h.apply("conv2d" if layer.bias else "conv2d_no_bias", *weights, attrs=attrs)
+            case "max_pool2d" | "avg_pool2d":
+                return h.apply(layer.type, attrs=window)
+            case "flatten":
+                return h.apply("flatten", attrs=layer.out_shape) if len(layer.in_shape) > 1 else h
+            case "batch_norm":
+                op = "batch_norm" if self.training else "batch_norm_frozen"
+                return h.apply(op, *weights, attrs=(layer.eps, layer.momentum, len(layer.in_shape)))
+            case "layer_norm" if self.spec.equation:
+                # Spelt out, so that Taylor mode needs no rule for it.
+                centred = h - h.apply("row_mean")
+                deviation = FUNCTIONS.sqrt(linear_op("row_mean", centred * centred) + layer.eps)
+                return centred / deviation * weights[0] + weights[1]  # type: ignore[no-any-return]
+            case "layer_norm":
+                return h.apply("layer_norm", *weights, attrs=(layer.in_shape, layer.eps))
+            case "dropout" if self.training and layer.p:
+                given = self.graph.input(f"{layer.name}.mask"), self.graph.input("use_masks")
+                return h.apply("dropout", *given, attrs=(layer.p, h.index))
+            case "dropout":
+                return h
+            case "residual":
+                return h + self.forward(h, layer.layers)
+            case "leaky_relu" | "elu":
+                return h.apply(layer.type, attrs=(layer.alpha if layer.type == "elu" else layer.slope,))
+        return h.apply(layer.type)
+
+
+class _EquationBuilder(_Builder):
+    """All points go through the network together; each term then takes its own rows."""
+
+    def __init__(self, spec: Spec, equation: Equation) -> None:
+        super().__init__(spec, training=False)
+        self.equation = equation
+        self._taylor = Taylor(self.x, len(equation.variables))
+        self._outputs = self.forward(self.x)
+
+    def value(self, formula: Formula, rows: slice | None = None) -> Value:
+        def columns(matrix: Node, count: int) -> list[Node]:
+            part = matrix.apply("rows", attrs=(rows.start, rows.stop)) if rows else matrix
+            return [part] if count == 1 and matrix is not self.x else [part.apply("column", attrs=(i,)) for i in range(count)]
+
+        variables, unknowns = self.equation.variables, self.equation.unknowns
+        point, outputs = columns(self.x, len(variables)), columns(self._outputs, len(unknowns))
+        return evaluate(  # type: ignore[no-any-return]
+            formula,
+            solution(self.equation, point, outputs, FUNCTIONS),
+            FUNCTIONS,
+            lambda value, by: self._taylor.derivative(value, tuple(map(variables.index, by))),
+        )
+
+    def residuals(self, term: Term, rows: slice) -> list[Value]:
+        if not term.periodic:
+            return [self.value(formula, rows if len(self.equation.terms) > 1 else None) for formula in term.residuals]
+        middle = (rows.start + rows.stop) // 2
+        low, high = slice(rows.start, middle), slice(middle, rows.stop)
+        return [self.value(formula, low) - self.value(formula, high) for formula in term.residuals]
+
+    def loss(self) -> Node:
+        total: Value = 0.0
+        for term, rows in self.equation.spans:
+            for weight, residual in zip(term.weights, self.residuals(term, rows), strict=True):
+                total = total + self.whole(residual).apply("mean_square") * weight
+        assert isinstance(total, Node)
+        return total
+
+
+def named_formulas(equation: Equation) -> dict[str, Formula]:
+    """The unknowns, the derivatives that the equation and its conditions use, and the residuals."""
+    used = derivatives([formula for term in equation.terms for formula in term.residuals])
+    residuals = dict(zip(equation.residual_names, equation.terms[0].residuals, strict=True))
+    return {name: ("name", name) for name in equation.unknowns} | used | residuals
+
+
+def loss_program(spec: Spec) -> Program:
+    if spec.equation:
+        return Program({"loss": _EquationBuilder(spec, spec.equation).loss()})
+    builder = _Builder(spec, training=True)
+    return Program({"loss": builder.forward(builder.x).apply(spec.loss, builder.graph.input("y", batched=True))})
+
+
+def layers_program(spec: Spec, training: bool) -> Program:
+    """Every layer's output, as "<layer>.output"."""
+    builder = _Builder(spec, training)
+    builder.forward(builder.x)
+    return Program(builder.layer_outputs)
+
+
+def network_program(spec: Spec) -> Program:
+    """The bare network in evaluation mode."""
+    builder = _Builder(spec, training=False)
+    return Program({"y": builder.forward(builder.x)})
+
+
+def formulas_program(spec: Spec, formulas: Mapping[str, Formula]) -> Program:
+    """A column for each formula of an equation's variables, unknowns and derivatives."""
+    assert spec.equation
+    builder = _EquationBuilder(spec, spec.equation)
+    return Program({name: builder.whole(builder.value(formula)) for name, formula in formulas.items()})
+
+
+def model_program(problem: Problem) -> Program:
+    """The model as users deploy it: "x" to "y" in their units, with scaling and transforms inside."""
+    spec = problem.spec
+    if spec.equation:
+        unknowns = {name: ("name", name) for name in spec.equation.unknowns}
+        first, *others = formulas_program(spec, unknowns).outputs.values()
+        for column in others:
+            first = first.apply("beside", column)
+        return Program({"y": first})
+    builder = _Builder(spec, training=False)
+    h, row = builder.x, builder.graph.row
+    if scaling := problem.input_scaling:
+        # Images are scaled by channel.
+        mean, deviation = row(scaling.mean.flat), row(scaling.deviation.flat)
+        if len(spec.network.in_shape) > 1:
+            mean, deviation = mean.apply("by_channel"), deviation.apply("by_channel")
+        h = h.apply("sub", mean).apply("div", deviation)
+    h = builder.forward(h)
+    if scaling := problem.output_scaling:
+        h = h.apply("mul", row(scaling.deviation.flat)).apply("add", row(scaling.mean.flat))
+    return Program({"y": h})
