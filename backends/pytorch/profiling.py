@@ -1,0 +1,20 @@
+"""Where the time of PyTorch's steps goes."""
+
+from collections.abc import Callable
+
+import torch
+
+
+def profile(run: Callable[[], None]) -> dict[str, float]:
+    """Seconds by operator, each without those that it calls. A GPU's kernels are listed by their own names."""
+    activities = torch.profiler.supported_activities() if torch.cuda.is_initialized() else None
+    with torch.profiler.profile(activities=activities or [torch.profiler.ProfilerActivity.CPU]) as profiler:
+        run()
+    seconds: dict[str, float] = {}
+    for row in profiler.key_averages():
+        on_host = row.device_type == torch.autograd.DeviceType.CPU
+        # A compiled graph's label ends in a hash of its code, which may differ between the sides.
+        name = "compiled graph" if row.key.startswith("## Call CompiledFxGraph") else row.key
+        own = row.self_cpu_time_total if on_host else row.self_device_time_total
+        seconds[name] = seconds.get(name, 0.0) + own / 1e6
+    return seconds
