@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from stepmark.backends import wire
-from stepmark.suite.errors import InputError, Unsupported
+from stepmark.suite.errors import Diverged, InputError, Unsupported
 
 _replies: IO[bytes] | None = None
 
@@ -51,7 +51,7 @@ def serve() -> None:
             if keep:
                 objects.append(result)
             reply = ("result", len(objects) - 1 if keep else result)
-        except (InputError, Unsupported) as error:
+        except (InputError, Unsupported, Diverged) as error:
             reply = ("raise", error)
         except MemoryError as error:
             reply = ("error", f"out of memory: {error}")

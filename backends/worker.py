@@ -19,6 +19,9 @@ import stepmark
 from stepmark.backends import wire
 
 
+PACKAGE = Path(stepmark.__file__).parent
+
+
 class WorkerError(Exception):
     """The worker raised an unexpected error, or died."""
 
@@ -39,7 +42,7 @@ class Worker:
         environment: Mapping[str, str] | None = None,
         log: Path | None = None,
         cwd: Path | None = None,
-        package: Path = Path(stepmark.__file__).parent,
+        package: Path = PACKAGE,
     ) -> None:
         # Frameworks leave files in the working directory.
         self._scratch = tempfile.TemporaryDirectory(prefix="stepmark-", ignore_cleanup_errors=True)

@@ -144,7 +144,7 @@ def _residual_term(table: EquationTable, scope: Scope, domain: Box) -> Term:
     weights = table.weights or [1.0] * len(residuals)
     if len(weights) != len(residuals):
         raise InputError(f"equation.weights: has {len(weights)} items for {len(residuals)} residuals")
-    return Term("equation", residuals, tuple(weights), ((box, table.points),))
+    return Term("the equation", residuals, tuple(weights), ((box, table.points),))
 
 
 def _condition_term(table: Condition, number: int, scope: Scope, domain: Box) -> Term:

@@ -28,6 +28,13 @@ class Unsupported(Exception):
     """A backend can't do this here. The message says why."""
 
 
+class Diverged(Exception):
+    """Training left the finite numbers. The arguments are the step, counted from 1, and what happened."""
+
+    def __str__(self) -> str:
+        return f"{self.args[1]} at step {self.args[0]:,}; try a lower learning rate, or standardize the data"
+
+
 def nearest(name: str, valid: Iterable[str]) -> str:
     """The end of a message about an unknown name: the closest valid one, or else all of them."""
     names = {choice.lower(): choice for choice in valid}

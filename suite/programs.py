@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from stepmark.suite.formula import derivatives, evaluate, solution
 from stepmark.suite.graph import FUNCTIONS, Graph, Node, Value, ancestors, linear_op
@@ -12,19 +13,26 @@ from stepmark.suite.spec import Equation, Formula, Layer, Spec, Term
 from stepmark.suite.taylor import Taylor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
-    """Inputs are named "x", "y", a weight's name, "<layer>.mask" or "use_masks"."""
+    """Inputs are named "x", "y", a weight's name, "<layer>.mask" or "native_dropout".
+
+    Dropout is `native(x) * native_dropout + x * mask`, so that one graph serves for parity and for training.
+    """
 
     outputs: Mapping[str, Node]
 
-    @property
+    @cached_property
     def nodes(self) -> list[Node]:
         return ancestors(self.outputs.values())
 
-    @property
+    @cached_property
     def inputs(self) -> list[str]:
         return [node.attrs[0] for node in self.nodes if node.op == "input"]
+
+
+def _take(matrix: Node, rows: slice | None) -> Node:
+    return matrix.apply("rows", attrs=(rows.start, rows.stop)) if rows else matrix
 
 
 class _Builder:
@@ -39,11 +47,11 @@ class _Builder:
             h = self.layer_outputs[f"{layer.name}.output"] = self.whole(self._layer(layer, h))
         return h
 
-    def whole(self, value: Value) -> Node:
+    def whole(self, value: Value, rows: slice | None = None) -> Node:
         """A value with a row for each input row. Adding to x * 0 leaves the batch size free in an export."""
         if isinstance(value, Node) and value.batched:
             return value
-        return self.x.apply("column", attrs=(0,)).apply("mul", 0.0).apply("add", value)
+        return _take(self.x, rows).apply("column", attrs=(0,)).apply("mul", 0.0).apply("add", value)
 
     def _layer(self, layer: Layer, h: Node) -> Value:
         weights = [self.graph.input(name) for name in (*layer.parameters, *layer.statistics)]
@@ -55,7 +63,7 @@ class _Builder:
                 attrs = (layer.out_shape[0], *window, layer.dilation, layer.groups)
                 return h.apply("conv2d" if layer.bias else "conv2d_no_bias", *weights, attrs=attrs)
             case "max_pool2d" | "avg_pool2d":
-                return h.apply(layer.type, attrs=window)
+                return h.apply(layer.type, attrs=(*window, layer.in_shape))
             case "flatten":
                 return h.apply("flatten", attrs=layer.out_shape) if len(layer.in_shape) > 1 else h
             case "batch_norm":
@@ -69,7 +77,7 @@ class _Builder:
             case "layer_norm":
                 return h.apply("layer_norm", *weights, attrs=(layer.in_shape, layer.eps))
             case "dropout" if self.training and layer.p:
-                given = self.graph.input(f"{layer.name}.mask"), self.graph.input("use_masks")
+                given = self.graph.input(f"{layer.name}.mask"), self.graph.input("native_dropout")
                 return h.apply("dropout", *given, attrs=(layer.p, h.index))
             case "dropout":
                 return h
@@ -91,8 +99,8 @@ class _EquationBuilder(_Builder):
 
     def value(self, formula: Formula, rows: slice | None = None) -> Value:
         def columns(matrix: Node, count: int) -> list[Node]:
-            part = matrix.apply("rows", attrs=(rows.start, rows.stop)) if rows else matrix
-            return [part] if count == 1 and matrix is not self.x else [part.apply("column", attrs=(i,)) for i in range(count)]
+            part = _take(matrix, rows)
+            return [part] if count == 1 else [part.apply("column", attrs=(i,)) for i in range(count)]
 
         variables, unknowns = self.equation.variables, self.equation.unknowns
         point, outputs = columns(self.x, len(variables)), columns(self._outputs, len(unknowns))
@@ -110,20 +118,13 @@ class _EquationBuilder(_Builder):
         low, high = slice(rows.start, middle), slice(middle, rows.stop)
         return [self.value(formula, low) - self.value(formula, high) for formula in term.residuals]
 
-    def loss(self) -> Node:
+    def loss(self, first_term: int = 0) -> Node:
         total: Value = 0.0
-        for term, rows in self.equation.spans:
+        for term, rows in self.equation.spans[first_term:]:
             for weight, residual in zip(term.weights, self.residuals(term, rows), strict=True):
                 total = total + self.whole(residual).apply("mean_square") * weight
         assert isinstance(total, Node)
         return total
-
-
-def named_formulas(equation: Equation) -> dict[str, Formula]:
-    """The unknowns, the derivatives that the equation and its conditions use, and the residuals."""
-    used = derivatives([formula for term in equation.terms for formula in term.residuals])
-    residuals = dict(zip(equation.residual_names, equation.terms[0].residuals, strict=True))
-    return {name: ("name", name) for name in equation.unknowns} | used | residuals
 
 
 def loss_program(spec: Spec) -> Program:
@@ -133,11 +134,39 @@ def loss_program(spec: Spec) -> Program:
     return Program({"loss": builder.forward(builder.x).apply(spec.loss, builder.graph.input("y", batched=True))})
 
 
+def conditions_program(spec: Spec) -> Program:
+    """The part of an equation's loss that comes from its conditions."""
+    assert spec.equation
+    return Program({"loss": _EquationBuilder(spec, spec.equation).loss(first_term=1)})
+
+
 def layers_program(spec: Spec, training: bool) -> Program:
     """Every layer's output, as "<layer>.output"."""
     builder = _Builder(spec, training)
     builder.forward(builder.x)
     return Program(builder.layer_outputs)
+
+
+def probed_formulas(equation: Equation) -> list[tuple[str, Formula, slice]]:
+    """Each term's derivatives and residuals, with a label and the rows that they are read on."""
+    return [
+        (f"{name} in {term.label}", formula, rows)
+        for term, rows in equation.spans
+        for name, formula in (
+            *derivatives(term.residuals).items(),
+            *((f"residual {number}", formula) for number, formula in enumerate(term.residuals, 1)),
+        )
+    ]
+
+
+def probe_program(spec: Spec) -> Program:
+    """Everything on the way to the loss that parity looks at."""
+    if not spec.equation:
+        return layers_program(spec, training=True)
+    builder = _EquationBuilder(spec, spec.equation)
+    probes = probed_formulas(spec.equation)
+    columns = {label: builder.whole(builder.value(formula, rows), rows) for label, formula, rows in probes}
+    return Program(builder.layer_outputs | columns)
 
 
 def network_program(spec: Spec) -> Program:

@@ -276,6 +276,6 @@ class Spec:
 
     def meets_target(self, metrics: Mapping[str, float]) -> bool:
         return all(
-            metrics[name] >= bound if name == "accuracy" else metrics[name] <= bound
+            name in metrics and (metrics[name] >= bound if name == "accuracy" else metrics[name] <= bound)
             for name, bound in self.target.items()
         )

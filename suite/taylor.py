@@ -84,7 +84,9 @@ class Taylor:
     def _derive(self, node: Node, orders: Orders) -> Value:
         d = self.derivative
         if node is self._points:
-            return node.graph.row(i == orders[0] for i in range(self._columns)) if len(orders) == 1 else 0.0
+            if len(orders) > 1 or self._columns == 1:
+                return float(len(orders) == 1)
+            return node.graph.row(column == orders[0] for column in range(self._columns))
         a, b = (*node.args, 0.0)[:2]
         match node.op:
             case "add":
@@ -96,9 +98,12 @@ class Taylor:
             case "div":
                 lower = [(weight, d(node, left) * d(b, right)) for weight, left, right in _splits(orders) if right]
                 return (d(a, orders) - _total(lower)) / b
-            case "linear":
-                return linear_op("matmul", d(a, orders), b)
-            case "matmul" | "column" | "rows" | "row_mean":
+            case "linear" | "matmul":
+                inner = d(a, orders)
+                if inner and not isinstance(inner, Node):
+                    inner = node.graph.row([inner])  # only a single column has a plain number as its slope
+                return linear_op("matmul", inner, b)
+            case "column" | "rows" | "row_mean":
                 return linear_op(node.op, d(a, orders), *node.args[1:], attrs=node.attrs)
         assert isinstance(a, Node)
         slope, first = SLOPES[node.op](a, node), orders[:1]

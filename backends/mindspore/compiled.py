@@ -1,0 +1,118 @@
+"""Compiled mode: gathering, forward pass, backward pass and update as one jit graph.
+
+A call into a graph costs as much as a small model's whole step, so small steps go several to a call.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from math import prod
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+
+from stepmark.backends.mindspore.ops import to_numpy
+from stepmark.backends.mindspore.trainer import Trainer, fill, row_numbers, variables
+from stepmark.suite.adapter import Plan
+from stepmark.suite.problem import Problem
+from stepmark.suite.programs import loss_program, network_program
+from stepmark.suite.schedules import update_terms
+from stepmark.suite.spec import Array, Arrays, Stage
+
+UNROLL = 8
+UNROLL_BELOW_WORK = 1e6
+UNROLL_BELOW_OPS = 100
+
+
+class Compiled(Trainer):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        spec = self._spec
+        rows = max(map(spec.rows_per_step, range(len(spec.stages))))
+        for layer in spec.network.of_type("dropout"):
+            self._dropout |= variables({f"{layer.name}.mask": (rows, *layer.in_shape), "native_dropout": ()})
+        self.set_masks(None)
+        self._program = loss_program(spec)
+        small = spec.work_per_step < UNROLL_BELOW_WORK and len(self._program.nodes) < UNROLL_BELOW_OPS
+        self.steps_per_call = UNROLL if small and not self._dropout else 1
+        self._network = ms.jit(self._bound(network_program(spec)))
+        self.reseed(1)
+        self.choices |= {"graph": "the whole step, by jit", "steps_per_call": self.steps_per_call}
+        if spec.equation:
+            self.choices["derivatives"] = "Taylor mode, one pass for all points"
+
+    def reseed(self, seed: int) -> None:
+        """A dropout kernel takes its seed when it is built, so the graphs are built anew."""
+        self._seed = seed
+        program, x, y = self._bound(self._program), self._x, self._y
+
+        def loss(x: Tensor, y: Tensor) -> Tensor:
+            return program(x, y)[0]
+
+        differentiated = ms.value_and_grad(loss, None, self._weights)
+
+        def loss_and_gradients(rows: Tensor | None) -> Any:
+            if rows is None:
+                return differentiated(x, y)
+            return differentiated(ops.gather(x, rows, 0), ops.gather(y, rows, 0))
+
+        self._loss_and_gradients = loss_and_gradients
+        self._steps, self._gradient = cache(self._steps_graph), cache(self._gradient_graph)
+
+    def _steps_graph(self, stage: Stage, count: int) -> Callable[..., Tensor]:
+        loss_and_gradients, update = self._loss_and_gradients, self._update
+
+        def steps(terms: Tensor, rows: Tensor | None) -> Tensor:
+            numbers = ops.unstack(terms)
+            batches = (None,) * count if rows is None else ops.unstack(rows)
+            losses: tuple[Tensor, ...] = ()
+            for i in range(count):
+                loss, gradients = loss_and_gradients(batches[i])
+                update(gradients, numbers[3 * i], numbers[3 * i + 1], numbers[3 * i + 2])
+                losses += (loss,)
+            return ops.stack(losses)
+
+        return ms.jit(steps)  # type: ignore[no-any-return]
+
+    def _gradient_graph(self) -> Callable[..., Tensor]:
+        loss_and_gradients, weights = self._loss_and_gradients, self._weights
+        shapes = tuple(self._spec.network.parameters.values())
+        ends = np.cumsum([0, *map(prod, shapes)]).tolist()
+        spans, count = tuple(zip(ends, ends[1:], strict=False)), len(shapes)  # noqa: RUF007
+
+        def gradient(parameters: Tensor, rows: Tensor | None) -> Tensor:
+            for i in range(count):
+                ops.assign(weights[i], parameters[spans[i][0] : spans[i][1]].reshape(shapes[i]))
+            loss, gradients = loss_and_gradients(rows)
+            flat: tuple[Tensor, ...] = (loss.reshape((1,)),)
+            for i in range(count):
+                flat += (gradients[i].reshape((-1,)),)
+            return ops.concat(flat)
+
+        return ms.jit(gradient)  # type: ignore[no-any-return]
+
+    def run(self, plan: Plan) -> Array:
+        terms, start, losses = update_terms(self._stage, plan), 0, []
+        while start < len(terms):
+            count = self.steps_per_call if len(terms) - start >= self.steps_per_call else 1
+            rows = None if plan.rows is None else row_numbers(plan.rows[start : start + count])
+            losses.append(self._steps(self._stage, count)(Tensor(terms[start : start + count].ravel()), rows))
+            start += count
+        return np.concatenate([to_numpy(loss) for loss in losses])
+
+    def gradient(self, parameters: Array, rows: Array | None) -> tuple[float, Array]:
+        both = to_numpy(self._gradient()(Tensor(parameters), row_numbers(rows)))
+        return float(both[0]), both[1:]
+
+    def set_masks(self, masks: Arrays | None) -> None:
+        for layer in self._spec.network.of_type("dropout"):
+            mask = self._dropout[f"{layer.name}.mask"]
+            fill(mask, masks[layer.name] if masks else np.zeros(mask.shape))
+            fill(self._dropout["native_dropout"], np.array(masks is None))
+
+    def predict(self, x: Array) -> Array:
+        return to_numpy(self._network(Tensor(x), None)[0])
+
+    def probe(self, rows: Array | None) -> Arrays:
+        return self._probe_with(lambda function: function, rows)

@@ -1,0 +1,114 @@
+"""A spec's layers and losses as mindspore.nn cells. Nearly every default here differs from PyTorch's."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mindspore import Parameter, Tensor, nn
+from mindspore import ops as native
+
+from stepmark.backends.mindspore import ops
+from stepmark.suite.spec import Layer, Spec
+
+_PARTS = {"running_mean": "moving_mean", "running_var": "moving_variance"}
+_NORM_PARTS = _PARTS | {"weight": "gamma", "bias": "beta"}
+
+
+class Apply(nn.Cell):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+class Residual(nn.SequentialCell):
+    def construct(self, x: Tensor) -> Tensor:
+        return x + super().construct(x)
+
+
+class Dropout(nn.Dropout):
+    mask: Tensor | None = None
+
+    def construct(self, x: Tensor) -> Tensor:
+        return x * self.mask[: len(x)] if self.mask is not None and self.training else super().construct(x)
+
+
+class LayerNorm(nn.LayerNorm):
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer.in_shape, 1, 1, epsilon=layer.eps)
+        self.normalise = ops.layer_norm(layer.in_shape, layer.eps)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.normalise(x, self.gamma, self.beta)
+
+
+def _conv2d(layer: Layer) -> nn.Cell:
+    (top, left), channels = layer.padding, (layer.in_shape[0], layer.out_shape[0])
+    window = (layer.kernel, layer.stride, "pad", (top, top, left, left), layer.dilation)
+    return nn.Conv2d(*channels, *window, layer.groups, has_bias=layer.bias)
+
+
+def _pool(kind: Any, layer: Layer, fill: float) -> nn.Cell:
+    pool = kind(layer.kernel, layer.stride)
+    return pool if layer.padding == (0, 0) else Apply(ops.padded(pool, layer.padding, layer.in_shape, fill))
+
+
+def _batch_norm(layer: Layer) -> nn.Cell:
+    kind = nn.BatchNorm1d if len(layer.in_shape) == 1 else nn.BatchNorm2d
+    return kind(layer.in_shape[0], eps=layer.eps, momentum=1 - layer.momentum)
+
+
+LAYERS: dict[str, Callable[[Layer], nn.Cell]] = {
+    "linear": lambda layer: nn.Dense(layer.in_shape[0], layer.out_shape[0], has_bias=layer.bias),
+    "conv2d": _conv2d,
+    "max_pool2d": lambda layer: _pool(nn.MaxPool2d, layer, -3e38),
+    "avg_pool2d": lambda layer: _pool(nn.AvgPool2d, layer, 0),
+    "global_avg_pool2d": lambda layer: Apply(lambda x: x.mean((2, 3), keep_dims=True)),
+    "flatten": lambda layer: nn.Flatten(),
+    "batch_norm": _batch_norm,
+    "layer_norm": LayerNorm,
+    "dropout": lambda layer: Dropout(p=layer.p),
+    "residual": lambda layer: Residual(),
+    "relu": lambda layer: nn.ReLU(),
+    "leaky_relu": lambda layer: nn.LeakyReLU(layer.slope),
+    "tanh": lambda layer: ops.Tanh(),
+    "sigmoid": lambda layer: nn.Sigmoid(),
+    "gelu": lambda layer: nn.GELU(approximate=False),
+    "silu": lambda layer: nn.SiLU(),
+    "elu": lambda layer: nn.ELU() if layer.alpha == 1 else Apply(ops.elu(layer.alpha)),
+    "softplus": lambda layer: Apply(native.Softplus()),
+    "sin": lambda layer: Apply(native.sin),
+}
+LOSSES: dict[str, Callable[[], nn.Cell]] = {
+    "mse": nn.MSELoss,
+    "mae": nn.L1Loss,
+    "cross_entropy": lambda: nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean"),
+}
+
+
+class Cells:
+    """The network as one nn.SequentialCell, with its layers and tensors by their backend-neutral names."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.layers: dict[str, nn.Cell] = {}
+        self.tensors: dict[str, Parameter] = {}
+        for layer in spec.network:
+            cell = self.layers[layer.name] = LAYERS[layer.type](layer)
+            for inner in layer.layers:
+                cell.append(self.layers[inner.name])
+            parts = _NORM_PARTS if layer.type.endswith("norm") else _PARTS
+            for name in layer.parameters | layer.statistics:
+                part = name.rpartition(".")[2]
+                self.tensors[name] = getattr(cell, parts.get(part, part))
+        self.network = nn.SequentialCell([self.layers[layer.name] for layer in spec.network.layers])
+        self.network.set_train()
+
+    def outputs(self, layers: tuple[Layer, ...], x: Tensor) -> dict[str, Tensor]:
+        """Every layer's output."""
+        outputs: dict[str, Tensor] = {}
+        for layer in layers:
+            outputs |= self.outputs(layer.layers, x)
+            x = x + outputs[f"{layer.layers[-1].name}.output"] if layer.layers else self.layers[layer.name](x)
+            outputs[f"{layer.name}.output"] = x
+        return outputs

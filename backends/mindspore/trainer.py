@@ -1,0 +1,93 @@
+"""What MindSpore's two modes share: the tensors, the optimizer's state, and programs bound to them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from mindspore import Parameter, Tensor
+
+from stepmark.backends.mindspore import ops, updates
+from stepmark.backends.mindspore.ops import to_numpy
+from stepmark.suite.formula import parts
+from stepmark.suite.problem import Problem
+from stepmark.suite.programs import Program, probe_program
+from stepmark.suite.rendering import render
+from stepmark.suite.results import Choices
+from stepmark.suite.spec import Array, Arrays, Shape, Stage
+
+
+def variable(name: str, value: Array, trained: bool = False) -> Parameter:
+    return Parameter(Tensor(value), name=name, requires_grad=trained)
+
+
+def fill(parameter: Parameter, value: Array) -> None:
+    parameter.set_data(Tensor(np.array(value, np.float32)))
+
+
+def row_numbers(rows: Array | None) -> Tensor | None:
+    return None if rows is None else Tensor(rows.astype(np.int32))
+
+
+def variables(shapes: Mapping[str, Shape], trained: bool = False) -> dict[str, Parameter]:
+    return {name: variable(name, np.zeros(shape, np.float32), trained) for name, shape in shapes.items()}
+
+
+class Trainer:
+    steps_per_call = 1
+
+    def __init__(self, problem: Problem, tensors: dict[str, Parameter] | None = None) -> None:
+        self._spec, network = problem.spec, problem.spec.network
+        self._tensors = tensors or variables(network.parameters, trained=True) | variables(network.statistics)
+        self._weights = tuple(self._tensors[name] for name in network.parameters)
+        self._dropout: dict[str, Parameter] = {}
+        self._seed = 1
+        self._stages: dict[Stage, tuple[dict[str, Parameter], updates.Update]] = {}
+        data = problem.training_rows()
+        self._x = variable("x", data.x)
+        # Labels must be int32.
+        y = data.y.astype(np.int32) if self._spec.loss == "cross_entropy" else data.y
+        self._y = self._x if self._spec.equation else variable("y", y)
+        self.choices: Choices = {"optimizer": updates.NOTE}
+        formulas = [f for term in self._spec.equation.terms for f in term.residuals] if self._spec.equation else []
+        if network.of_type("tanh") or any(part[0] == "tanh" for formula in formulas for part in parts(formula)):
+            self.choices["tanh"] = ops.TANH_NOTE
+
+    def _bound(self, program: Program) -> Callable[[Tensor, Tensor], Any]:
+        """The program as a function of x and y."""
+        function = render(program, ops.target(self._seed))
+        held = self._tensors | self._dropout
+        others = tuple(held[name] for name in program.inputs if name not in ("x", "y"))
+        takes_y = "y" in program.inputs
+
+        # A program's first input is x, and its last is y if it has one.
+        def call(x: Tensor, y: Tensor) -> Any:
+            return function(x, *others, y) if takes_y else function(x, *others)
+
+        return call
+
+    def _batch(self, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+        return (self._x, self._y) if rows is None else (self._x.gather(rows, 0), self._y.gather(rows, 0))
+
+    def begin(self, stage: Stage) -> None:
+        if stage not in self._stages:
+            shapes = self._spec.network.parameters
+            slots = variables({f"{name}.{slot}": shape for name, shape in shapes.items() for slot in stage.slots})
+            by_slot = {slot: [slots[f"{name}.{slot}"] for name in shapes] for slot in stage.slots}
+            self._stages[stage] = slots, updates.updater(stage, self._weights, by_slot)
+        self._stage = stage
+        self._slots, self._update = self._stages[stage]
+
+    def get_state(self) -> Arrays:
+        return {name: to_numpy(tensor) for name, tensor in (self._tensors | self._slots).items()}
+
+    def set_state(self, state: Arrays, step: int) -> None:
+        for name, tensor in (self._tensors | self._slots).items():
+            fill(tensor, state[name])
+
+    def set_points(self, points: Array) -> None:
+        fill(self._x, points)
+
+    def _probe_with(self, wrap: Callable[[Any], Any], rows: Array | None) -> Arrays:
+        program = probe_program(self._spec)
+        found = wrap(self._bound(program))(*self._batch(row_numbers(rows)))
+        return dict(zip(program.outputs, map(to_numpy, found), strict=True))

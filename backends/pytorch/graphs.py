@@ -1,0 +1,60 @@
+"""Turns a function that updates tensors in place into one compiled graph, and on a GPU one CUDA graph."""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from stepmark.suite.errors import Unsupported
+
+Tensors = dict[str, Tensor]
+Call = Callable[[], object]
+
+
+def require_compiler(device: torch.device) -> None:
+    # On a GPU, Triton builds its launcher with the C compiler.
+    variable, usual = ("CXX", ("g++", "clang++")) if device.type == "cpu" else ("CC", ("gcc", "clang"))
+    names = (os.environ[variable],) if variable in os.environ else usual
+    if not any(map(shutil.which, names)):
+        language = "C++" if device.type == "cpu" else "C"
+        raise Unsupported(f"compiling needs a {language} compiler, and {names[0]} was not found; install it or set {variable}")
+
+
+def compiled(function: Callable[[Tensors], None], tensors: Tensors) -> Call:
+    """Traces the function, with its backward pass, and compiles it with torch.compile's own compiler.
+
+    The tensors never change their shape or place, so Dynamo's guards, which would take as long as a small
+    model's whole step, have nothing to check.
+    """
+    from torch import _inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def flat(*values: Tensor) -> tuple[()]:
+        function(dict(zip(tensors, values, strict=True)))
+        return ()
+
+    inputs = list(tensors.values())
+    graph = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    # Row numbers come from our own permutations, so bounds checks would only stop loops from vectorising.
+    options = {"cpp_wrapper": not inputs[0].is_cuda, "size_asserts": False, "assert_indirect_indexing": False}
+    return partial(_inductor.compile(graph, inputs, options), *inputs)
+
+
+def captured(call: Call, tensors: Tensors, repeats: int = 1) -> Call:
+    """`repeats` calls as one CUDA graph. Capturing needs real calls first, whose effects are undone."""
+    saved = {name: tensor.clone() for name, tensor in tensors.items() if name not in ("x", "y")}
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            call()
+    with torch.cuda.graph(graph, stream=stream):
+        for _ in range(repeats):
+            call()
+    torch.cuda.synchronize()
+    for name, tensor in saved.items():
+        tensors[name].copy_(tensor)
+    return graph.replay

@@ -1,0 +1,137 @@
+"""One cell, inside its worker. The parent calls these methods in turn."""
+
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+
+from stepmark.backends.registry import backend
+from stepmark.backends.serving import emit
+from stepmark.suite import machine, parity, timing
+from stepmark.suite.adapter import Runtime, Setup
+from stepmark.suite.errors import Unsupported
+from stepmark.suite.pictures import picture
+from stepmark.suite.problem import Problem
+from stepmark.suite.programs import model_program
+from stepmark.suite.results import Check, Choices, Inference, Progress
+from stepmark.suite.scoring import Scorer
+from stepmark.suite.spec import Array, Arrays
+from stepmark.suite.stepping import Stepper
+from stepmark.suite.training import Trained, Training, check_finite
+
+# Variables that change what a library does, so a cell records them.
+_TUNING_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "NVIDIA_TF32_OVERRIDE")
+
+
+@cache
+def runtime(setup: Setup) -> Runtime:
+    chosen = backend(setup.backend)
+    if find_spec(chosen.package) is None:
+        raise Unsupported(f"{chosen.package} is not installed; {chosen.install}")
+    return resolve_name(chosen.runtime)(setup)  # type: ignore[no-any-return]
+
+
+def start(setup: Setup) -> tuple[dict[str, str], str | None]:
+    """Imports the framework. Returns the versions and the device's name."""
+    versions = {"python": platform.python_version(), "numpy": np.__version__}
+    return runtime(setup).versions | versions, runtime(setup).device_name
+
+
+@dataclass(frozen=True)
+class Facts:
+    versions: dict[str, str]
+    choices: Choices
+    compile_seconds: float
+    device_name: str | None
+
+
+class Session:
+    def __init__(self, problem: Problem, setup: Setup) -> None:
+        self._problem, self._setup, self._runtime = problem, setup, runtime(setup)
+        self._adapter = self._runtime.adapter(problem)
+        self._scorer = Scorer(problem, self._runtime, self._adapter)
+        self._examiner = parity.Examiner(problem, self._adapter)
+        self._timed: Stepper | None = None
+
+    def _first_stage(self) -> Stepper:
+        return Stepper(self._adapter, self._problem, 0, self._problem.weights)
+
+    def _timed_stepper(self) -> Stepper:
+        if self._timed is None:
+            self._adapter.set_masks(None)
+            self._timed = self._first_stage()
+        return self._timed
+
+    def warm_up(self) -> Facts:
+        """Compiles the first stage."""
+        first = timing.timed(lambda: self._timed_stepper().warm_up())
+        versions, device_name = start(self._setup)
+        variables = {name: os.environ[name] for name in _TUNING_VARIABLES if name in os.environ}
+        return Facts(versions, self._adapter.choices | variables, first, device_name)
+
+    def time_steps(self, count: int) -> float:
+        return self._timed_stepper().time(count)
+
+    def step_times(self) -> tuple[list[float], int]:
+        return timing.step_times(self.time_steps, self._adapter.steps_per_call)
+
+    def profile(self, count: int) -> dict[str, float]:
+        def run() -> None:
+            self.time_steps(count)
+
+        return self._runtime.profile(run)
+
+    def reset_peak_memory(self) -> None:
+        machine.reset_peak_memory()
+        self._runtime.reset_peak_device_memory()
+
+    def peak_memory(self) -> int:
+        return machine.peak_memory()
+
+    def peak_device_memory(self) -> int | None:
+        return self._runtime.peak_device_memory()
+
+    def first_losses(self) -> list[float]:
+        self._timed = None
+        stepper = self._first_stage()
+        self._adapter.set_masks(parity.dropout_masks(self._problem))
+        losses = stepper.advance(min(parity.FIRST_LOSSES, stepper.stage.steps))
+        check_finite(losses, 0)
+        return [float(loss) for loss in losses]
+
+    def examine(self, method: str, *arguments: Any) -> list[Check]:
+        """Calls a method of `parity.Examiner`."""
+        self._timed = None
+        return getattr(self._examiner, method)(*arguments)  # type: ignore[no-any-return]
+
+    def train(self, checkpoint: Path | None = None, checkpoint_every: int | None = None) -> Trained:
+        def report(point: Progress) -> None:
+            metric = "" if point.metric is None else f"  {self._problem.spec.metric} {point.metric:.6g}"
+            print(f"step {point.step}  {point.seconds:.3f} s  loss {point.loss:.6g}{metric}")
+            emit(point)
+
+        self._timed = None
+        self._adapter.set_masks(None)
+        return Training(self._problem, self._adapter, self._scorer, checkpoint, checkpoint_every, report).run()
+
+    def load(self, weights: Arrays) -> None:
+        self._timed = None
+        Stepper(self._adapter, self._problem, 0, weights)
+
+    def predict(self, x: Array) -> Array:
+        return self._scorer.predict(x)
+
+    def picture(self, weights: Arrays) -> dict[str, Any]:
+        return picture(self._problem, self._scorer.predict, weights)
+
+    def time_inference(self, weights: Arrays, batches: list[Array]) -> list[Inference]:
+        forward: Callable[[Array], Any] = self._runtime.evaluator(model_program(self._problem), weights)
+        backend_name, device = self._setup.backend, self._setup.device
+        return [Inference(backend_name, device, len(x), timing.latencies(partial(forward, x))) for x in batches]

@@ -1,0 +1,96 @@
+"""From trained weights to a verified ONNX file."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from stepmark.backends.worker import WorkerError
+from stepmark.services import Service, Services
+from stepmark.suite.errors import InputError, Unsupported, at
+from stepmark.suite.equations import check_differentiable
+from stepmark.suite.exports import Expectation, expectation, sample_inputs
+from stepmark.suite.files import replacing
+from stepmark.suite.formula import summands
+from stepmark.suite.parsing import Scope
+from stepmark.suite.problem import Problem
+from stepmark.suite.results import Onnx
+from stepmark.suite.spec import Formula, Samples, Spec, StoredData
+
+_EXPORTER = "stepmark.backends.exporter"
+_RUNNING = "stepmark.backends.onnx.running"
+
+
+def output_formulas(spec: Spec, names: tuple[str, ...]) -> dict[str, Formula]:
+    """Unknowns, derivatives such as u_xx, and residuals. "residual" stands for all of a system's."""
+    if not (equation := spec.equation):
+        raise InputError(f"--outputs: {spec.name} has no equation, so its only output is y")
+    residuals = dict(zip(equation.residual_names, equation.terms[0].residuals, strict=True))
+    scope, formulas = Scope(equation.variables, equation.unknowns, differentiable=True), {}
+    for name in names:
+        with at(f"--outputs {name}"):
+            if name == "residual" or name in residuals:
+                formulas |= {name: residuals[name]} if name in residuals else residuals
+            elif name == "x" or not name.isidentifier() or name in (*equation.variables, "pi"):
+                raise InputError("an output is an unknown, a derivative such as u_xx, or residual, and x is the input")
+            else:
+                formulas[name] = scope.parse(name)
+                check_differentiable(spec.network, [formulas[name]], equation.unknowns)
+    return formulas
+
+
+def without_data(problem: Problem) -> Problem:
+    """Exporting needs no rows, and a data set can be large."""
+    none, spec = Samples(np.empty(0), np.empty(0)), problem.spec
+    if isinstance(spec.data, StoredData):
+        spec = replace(spec, data=replace(spec.data, train=none, test=None))
+    return replace(problem, spec=spec, train=none, test=none)
+
+
+def expected_outputs(services: Services, backend: str, problem: Problem, formulas: dict[str, Formula] | None) -> Expectation:
+    """Derivatives are held against float64 autograd; everything else against the framework that exports."""
+    x, framework, bare = sample_inputs(problem), services.framework(backend), without_data(problem)
+    if not formulas:
+        return expectation(problem, x, framework.call(f"{_EXPORTER}:outputs", framework.setup, bare, None, x)["y"])
+    terms = {(name, term): term for name in formulas for term in summands(formulas[name]) if term[0] != "number"}
+    wanted = {**formulas, **terms}
+    try:
+        values = services.reference("formulas", bare, wanted, x)
+    except Unsupported:
+        values = framework.call(f"{_EXPORTER}:outputs", framework.setup, bare, wanted, x)
+    # A residual is a small difference of large terms, so its scale is that of the largest.
+    scales = {name: max(np.abs(values[key]).max() for key in terms if key[0] == name) for name in formulas}
+    return Expectation(x, {name: values[name] for name in formulas}, scales)
+
+
+def export(
+    services: Services,
+    backend: str,
+    runner: Service,
+    problem: Problem,
+    expected: Expectation,
+    path: Path,
+    formulas: dict[str, Formula] | None = None,
+) -> Onnx:
+    """Exports `problem.weights`. A file that fails is not kept; one that disagrees is, to be looked into."""
+    framework, problem = services.framework(backend), without_data(problem)
+    try:
+        with replacing(path.absolute()) as draft:
+            draft.touch()
+            stand_ins = framework.call(f"{_EXPORTER}:export", framework.setup, problem, formulas, expected.x, draft)
+            record: Onnx = runner.call(f"{_RUNNING}:finish", draft, stand_ins, expected, runner.setup)
+            if record.status == "mismatch":
+                x = expected.x[:7]
+                layers = framework.call(f"{_EXPORTER}:layer_outputs", framework.setup, problem, x)
+                name = runner.call(f"{_RUNNING}:first_missing_layer", draft, x, layers, runner.setup)
+                record.reason = f"{record.reason}; {_where(problem.spec, name)}"
+    except (WorkerError, Unsupported) as error:
+        return Onnx("failed", reason=str(error))
+    return record
+
+
+def _where(spec: Spec, output: str | None) -> str:
+    for layer in spec.network:
+        if output == f"{layer.name}.output":
+            return f"the first layer that differs is layer {layer.position} ({layer.type})"
+    return "every layer agrees, so look at what follows the network"

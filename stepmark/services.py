@@ -1,0 +1,86 @@
+"""Workers that do untimed work for many cells, and sleep while any cell is timed."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from stepmark.backends.launch import start_worker
+from stepmark.backends.registry import REFERENCE, REFERENCE_BACKEND
+from stepmark.backends.worker import Worker, WorkerError
+from stepmark.options import Options
+from stepmark.suite.adapter import Setup
+from stepmark.suite.machine import usable_cores
+
+# With no --timeout, a worker that says nothing for this long counts as hung.
+SILENCE_SECONDS = 3600
+T = TypeVar("T")
+
+
+class Service:
+    """A worker that starts when it is first needed, and again after it has died."""
+
+    def __init__(self, services: "Services", setup: Setup, python: str) -> None:
+        self._services, self.setup, self._python = services, setup, python
+        self._worker: Worker | None = None
+        self._lock = threading.Lock()
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        with self._lock:
+            if not (self._worker and self._worker.alive):
+                self._worker = self._services.start(self.setup, self._python)
+            return self._worker.call(function, *arguments, timeout=self._services.options.timeout or SILENCE_SECONDS)
+
+
+class Services:
+    """Owns every worker of a run, so that however the run ends, none is left."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._workers: list[Worker] = []
+        self._services: dict[tuple[str, Setup], Service] = {}
+        self._threads = ThreadPoolExecutor(16)
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def start(self, setup: Setup, python: str | None = None, **settings: Any) -> Worker:
+        with self._lock:
+            if self._closed:
+                raise WorkerError("the run has ended")
+            for ended in [worker for worker in self._workers if not worker.alive]:
+                ended.close()
+                self._workers.remove(ended)
+            python = python or self.options.python(setup.backend)
+            self._workers.append(start_worker(setup, python, self.options.environment, **settings))
+            return self._workers[-1]
+
+    def _service(self, name: str, setup: Setup) -> Service:
+        return self._services.setdefault((name, setup), Service(self, setup, self.options.python(name)))
+
+    def framework(self, backend: str) -> Service:
+        # Compiled mode brings a backend's best settings. Files are the same from any device.
+        return self._service(backend, Setup(backend, "compiled", "cpu", min(usable_cores(), 4)))
+
+    def onnx_runtime(self, device: str, threads: int) -> Service:
+        return self._service("onnxruntime", Setup(REFERENCE_BACKEND, "eager", device, threads, self.options.tf32))
+
+    def reference(self, function: str, *arguments: Any) -> Any:
+        """Calls a function of the float64 reference. Raises Unsupported where its framework is missing."""
+        service = self.framework(REFERENCE_BACKEND)
+        service.call("stepmark.backends.session:start", service.setup)
+        return service.call(f"{REFERENCE}:{function}", *arguments)
+
+    def meanwhile(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        return self._threads.submit(function, *arguments)
+
+    def __enter__(self) -> "Services":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._closed = True
+        for worker in self._workers:
+            worker.kill()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
+            worker.close()

@@ -1,0 +1,83 @@
+"""A trained model's predictions in the user's units, and its metrics on data that it has not seen."""
+
+from collections.abc import Callable
+from math import prod
+
+import numpy as np
+
+from stepmark.suite.adapter import Adapter, Runtime
+from stepmark.suite.formula import solution
+from stepmark.suite.problem import Problem, generator
+from stepmark.suite.programs import conditions_program, formulas_program
+from stepmark.suite.spec import Array, Arrays, Network
+
+RESIDUAL_POINTS = 10_000
+_VALUES_AT_ONCE = 2**23
+
+
+def in_chunks(function: Callable[[Array], Array], x: Array, network: Network) -> Array:
+    """Bounds the memory that evaluating takes, whatever the number of rows."""
+    rows = max(1, _VALUES_AT_ONCE // sum(prod(layer.out_shape) for layer in network))
+    return np.concatenate([function(x[start : start + rows]) for start in range(0, len(x), rows)])
+
+
+class Scorer:
+    def __init__(self, problem: Problem, runtime: Runtime, adapter: Adapter) -> None:
+        self._problem, self._runtime, self._adapter = problem, runtime, adapter
+        if equation := problem.spec.equation:
+            formulas = dict(zip(equation.residual_names, equation.terms[0].residuals, strict=True))
+            self._residuals = formulas_program(problem.spec, formulas)
+            self._conditions = conditions_program(problem.spec) if len(equation.terms) > 1 else None
+
+    def predict(self, x: Array) -> Array:
+        """What the exported file should compute. Scaling and transforms are applied apart from its graph."""
+        problem = self._problem
+        scaled = problem.input_scaling.apply(x) if problem.input_scaling else x
+        y = in_chunks(self._adapter.predict, scaled.astype(np.float32), problem.spec.network).astype(np.float64)
+        if equation := problem.spec.equation:
+            values = solution(equation, list(x.astype(np.float64).T), list(y.T), np)
+            return np.stack([values[name] for name in equation.unknowns], axis=1)
+        return y * problem.output_scaling.deviation + problem.output_scaling.mean if problem.output_scaling else y
+
+    def residuals(self, weights: Arrays, points: Array) -> Array:
+        """One column for each of the equation's residuals."""
+        evaluate = self._runtime.evaluator(self._residuals, weights)
+        columns = in_chunks(lambda x: np.hstack(list(evaluate(x).values())), points, self._problem.spec.network)
+        return columns.astype(np.float64)
+
+    def condition_loss(self, weights: Arrays) -> float:
+        if not self._conditions:
+            return 0.0
+        return float(self._runtime.evaluator(self._conditions, weights)(self._problem.train.x)["loss"])
+
+    def fresh_points(self, count: int, purpose: str, *counters: int) -> Array:
+        assert self._problem.spec.equation
+        ((box, _),) = self._problem.spec.equation.terms[0].regions
+        random = generator(self._problem.seed, purpose, *counters)
+        return random.uniform(*np.array(box).T, (count, len(box))).astype(np.float32)
+
+    def metrics(self, weights: Arrays, with_residual: bool = True) -> dict[str, float]:
+        """Of the adapter as it stands, which must hold `weights`."""
+        problem, metrics = self._problem, {}
+        if problem.test.y.size:
+            predicted = in_chunks(lambda x: self.predict(problem.inputs(x)), problem.test.x, problem.spec.network)
+            score = class_metrics if problem.spec.loss == "cross_entropy" else value_metrics
+            metrics = score(predicted, problem.test.y)
+        if problem.spec.equation and with_residual:
+            residuals = self.residuals(weights, self.fresh_points(RESIDUAL_POINTS, "residual metric"))
+            metrics["residual"] = float(np.sqrt(np.mean(residuals**2)))
+        return metrics
+
+
+def class_metrics(logits: Array, labels: Array) -> dict[str, float]:
+    losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]
+    return {"accuracy": float(np.mean(logits.argmax(axis=1) == labels)), "cross_entropy": float(losses.mean())}
+
+
+def value_metrics(predicted: Array, true: Array) -> dict[str, float]:
+    error = predicted - true
+    metrics = {"mse": float(np.mean(error**2)), "mae": float(np.mean(np.abs(error)))}
+    # Nothing is relative to a solution that is zero everywhere.
+    if size := np.linalg.norm(true):
+        metrics["relative_l2"] = float(np.linalg.norm(error) / size)
+    return metrics
