@@ -10,7 +10,7 @@ import cProfile
 import os
 import platform
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partialmethod
@@ -25,10 +25,15 @@ from stepmark.backends.own_code import use_tree
 from stepmark.backends.serving import emit
 
 # Settings in a user's addopts that would turn benchmarks off, move them elsewhere, trace them or save them.
-_OVERRIDES = {
+_OVERRIDES: dict[str, Any] = {
     **dict.fromkeys(["benchmark_skip", "benchmark_disable", "benchmark_autosave", "benchmark_save"], False),
     **dict.fromkeys(["benchmark_json", "benchmark_histogram", "benchmark_compare_fail", "xmlpath"]),
-    **{"benchmark_compare": [], "numprocesses": 0, "dist": "no", "no_cov": True, "maxfail": 0, "timeout": 0},
+    "benchmark_compare": [],
+    "numprocesses": 0,
+    "dist": "no",
+    "no_cov": True,
+    "maxfail": 0,
+    "timeout": 0,
 }
 
 
@@ -75,7 +80,7 @@ class Subject:
         self.time_steps(steps, profiler)
         # Lines move and folders differ between the sides; modules' names stay.
         modules = {getattr(module, "__file__", None): name for name, module in list(sys.modules.items())}
-        seconds: Counter[str] = Counter()
+        seconds: defaultdict[str, float] = defaultdict(float)
         for entry in profiler.getstats():
             code: Any = entry.code
             module = modules.get(code.co_filename, Path(code.co_filename).stem)
@@ -176,7 +181,8 @@ def _call(fixture: Any, host: Host, target: Callable[..., Any], /, *args: Any, *
 
 
 def _pedantic(fixture: Any, host: Host, target: Any, rounds: int, warmup_rounds: int, **call: Any) -> Any:
-    subject = Subject(fixture, target, **call | {"kwargs": call["kwargs"] or {}})
+    call["kwargs"] = call["kwargs"] or {}
+    subject = Subject(fixture, target, **call)
     for _ in range(warmup_rounds):
         subject._time_calls(subject.iterations, None)
     # One call with no setup may use its input up, as sorting in place does.

@@ -6,7 +6,7 @@ import torch
 
 
 def profile(run: Callable[[], None]) -> dict[str, float]:
-    """Seconds by operator, each without those that it calls. A GPU's kernels are listed by their own names."""
+    """Seconds by operator, each without those that it calls. A GPU's kernels have their own names."""
     activities = torch.profiler.supported_activities() if torch.cuda.is_initialized() else None
     with torch.profiler.profile(activities=activities or [torch.profiler.ProfilerActivity.CPU]) as profiler:
         run()

@@ -1,0 +1,72 @@
+"""Judges a fresh run against a stored one, for teams that can't run both sides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from statistics import mean
+
+from stepmark.gate.checks import add_checks, by_benchmark
+from stepmark.gate.thresholds import Thresholds
+from stepmark.suite.gate_results import Benchmark, Gate
+from stepmark.suite.results import Cell, Results
+from stepmark.suite.verdicts import estimate_from_runs
+
+
+def _hardware(results: Results, cell: Cell) -> dict[str, str]:
+    """What must be equal for two times to be comparable."""
+    machine = results.machines.get(cell.machine)
+    return {
+        "processor": machine.processor if machine else "unknown",
+        "device": cell.device_name or cell.device,
+        "threads": str(cell.threads),
+    }
+
+
+def _judge_time(benchmark: Benchmark, base: Sequence[Cell], head: Sequence[Cell], benchmarks: int) -> None:
+    blocks = [[cell.step_seconds for cell in cells if cell.step_seconds] for cells in (base, head)]
+    if all(blocks) and all(seconds > 0 for side in blocks for run in side for seconds in run):
+        benchmark.judge(estimate_from_runs(blocks[0], blocks[1], benchmarks))
+        benchmark.base_seconds, benchmark.head_seconds = (mean(map(mean, side)) for side in blocks)
+        if benchmark.verdict == "inconclusive":
+            benchmark.reason = "a stored baseline can't resolve this; raise --threshold, or run both sides"
+    else:
+        benchmark.reason = "one side has no step times"
+
+
+def judge_against(
+    gate: Gate, stored: Results, fresh: Results, thresholds: Thresholds, asked_for: Callable[[Cell], bool]
+) -> None:
+    """`asked_for` tells which stored cells the fresh run should have too."""
+    before, after = by_benchmark(filter(asked_for, stored.cells)), by_benchmark(fresh.cells)
+    for name in after | before:
+        base = [cell for cell in before.get(name, []) if cell.status == "ok"]
+        head = [cell for cell in after.get(name, []) if cell.status != "unsupported"]
+        why_not = after[name][0].reason if name in after else None
+        if not (base or head):
+            gate.skipped[name] = why_not or "it ran on neither side"
+            continue
+        benchmark = thresholds.benchmark(name)
+        gate.benchmarks.append(benchmark)
+        if not head:
+            benchmark.rule("missing", f"skipped on the head: {why_not}" if why_not else "gone from the head")
+        elif not base and name in before:
+            benchmark.reason = f"the baseline did not measure it: {before[name][0].reason}"
+        elif not base:
+            benchmark.rule("new", "the baseline has no such benchmark")
+        elif base[0].spec_hash != head[0].spec_hash:
+            benchmark.redefined, base = True, []
+        comparable = False
+        if base and head:
+            now = _hardware(fresh, head[0])
+            # A merged file may hold this benchmark from several machines.
+            alike = [cell for cell in base if _hardware(stored, cell) == now]
+            comparable, base = bool(alike), alike or base
+            then = _hardware(stored, base[0])
+            gate.note_differences(then | base[0].versions, now | head[0].versions)
+            if comparable:
+                _judge_time(benchmark, base, head, len(after))
+            else:
+                differing = " and ".join(key for key in now if now[key] != then[key])
+                benchmark.reason = f"times are not comparable: the baseline differs in its {differing}"
+        add_checks(benchmark, base, head, memory=comparable)
+    thresholds.check_used([*after, *before])

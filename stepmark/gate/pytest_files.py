@@ -1,0 +1,168 @@
+"""Users' pytest-benchmark tests as the gate's benchmarks: the parent's end of backends/pytest_host.py."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from stepmark.backends import wire
+from stepmark.backends.worker import WorkerError, WorkerTimeout
+from stepmark.gate.sides import Side
+from stepmark.gate.turns import Player, make_freezable
+from stepmark.suite.errors import InputError, Unsupported
+
+_TEARDOWN_SECONDS = 60
+
+
+def is_pytest_target(target: str) -> bool:
+    """A folder may share its name with a reference model; only one with Python files holds tests."""
+    path = Path(target.partition("::")[0])
+    return path.suffix == ".py" or (path.is_dir() and any(path.rglob("*.py")))
+
+
+def _within(name: str, node: str) -> bool:
+    return node in (".", name) or name.startswith((f"{node}::", f"{node}[", f"{node}/"))
+
+
+@dataclass(frozen=True)
+class PytestFiles:
+    targets: Sequence[str]  # files, folders or node ids
+    keyword: str | None
+    timeout: float | None
+    opens_at_once: bool = False
+
+    @property
+    def title(self) -> str:
+        return " ".join(self.targets)
+
+    def start(self, side: Side, environment: Mapping[str, str]) -> PytestHost:
+        return PytestHost(self, side, environment)
+
+    def check(self, sides: Sequence[Side]) -> None:
+        for target in self.targets:
+            if not any(side.locate(target.partition("::")[0]).exists() for side in sides):
+                raise InputError(f"{target}: no such file")
+
+
+class PytestHost:
+    def __init__(self, files: PytestFiles, side: Side, environment: Mapping[str, str]) -> None:
+        self.versions: dict[str, str] = {}
+        self._files, self._side = files, side
+        self._python = side.python or sys.executable
+        self._names: list[str] = []
+        self._uncollected: dict[str, tuple[str, str]] = {}
+        self._in_test = False
+        self._events: SimpleQueue[Any] = SimpleQueue()
+        self._scratch = tempfile.TemporaryDirectory(prefix="stepmark-", ignore_cleanup_errors=True)
+        self._pipe = Path(self._scratch.name, "orders")
+        os.mkfifo(self._pipe)
+        # Opened for reading too, so that neither end has to wait for the other.
+        self._orders = os.fdopen(os.open(self._pipe, os.O_RDWR), "wb")
+        self._worker = side.worker(self._python, environment)
+        self._running = False
+
+    @property
+    def alive(self) -> bool:
+        return self._running or not self._names
+
+    def _run(self, paths: list[str]) -> None:
+        scratch = self._scratch.name
+        arguments = [*paths, f"--basetemp={scratch}/tmp", "-o", f"cache_dir={scratch}/cache"]
+        arguments += ["-k", self._files.keyword] if self._files.keyword else []
+        try:
+            make_freezable(self._worker)
+            code = self._worker.call(
+                "stepmark.backends.pytest_host:run",
+                *(arguments, self._pipe, self._side.trees),
+                on_event=self._events.put,
+            )
+            last_words = self._worker.log.read_text(errors="replace").split()[-60:]
+            self._events.put(WorkerError(f"pytest ended with code {code}: {' '.join(last_words)}"))
+        except (WorkerError, InputError, Unsupported, OSError) as error:
+            self._events.put(WorkerError(error))
+
+    def _receive(self, timeout: float | None) -> Any:
+        try:
+            event = self._events.get(timeout=timeout)
+        except Empty:
+            self._worker.kill()
+            event = WorkerTimeout("ran out of time")
+        if isinstance(event, WorkerError):
+            self._running = self._in_test = False
+            raise event
+        return event
+
+    def _ask(self, order: Any, timeout: float | None = None) -> Any:
+        """Returns what the order brought. If it ended the test, raises what that ended with, if anything."""
+        wire.send(self._orders, order)
+        kind, *content = self._receive(timeout or self._files.timeout)
+        self._in_test = kind in ("ready", "result")
+        _raise_unless_passed(kind, *content[:1])
+        return content
+
+    def collect(self) -> list[str]:
+        # Nodes are picked here, since pytest gives up if one that it is asked for is on the other side only.
+        parts = [target.partition("::") for target in self._files.targets]
+        located = [(self._side.locate(path), colons + node) for path, colons, node in parts]
+        nodes = [os.path.relpath(path, self._side.cwd) + node for path, node in located]
+        if not (paths := [str(path) for path, _ in located if path.exists()]):
+            return []
+        self._running = True
+        threading.Thread(target=self._run, args=(list(dict.fromkeys(paths)),), daemon=True).start()
+        try:
+            _, names, self._uncollected, self.versions = self._receive(self._files.timeout)
+        except WorkerError as error:
+            if str(error).startswith("ModuleNotFoundError: No module named 'pytest"):
+                raise InputError(f"{self._python}: install pytest and pytest-benchmark") from error
+            raise
+        self._names = [name for name in names if any(_within(name, node) for node in nodes)]
+        return [*self._names, *self._uncollected]
+
+    def plan(self, names: Sequence[str]) -> None:
+        if self._running:
+            self._ask([name for name in names if name in self._names])
+
+    def open(self, name: str) -> Player | None:
+        if name not in self._names:
+            for node, outcome in self._uncollected.items():
+                if _within(name, node):
+                    _raise_unless_passed(*outcome)
+            return None
+        facts = self._ask("start")
+        if not self._in_test:
+            raise Unsupported("the test never calls its benchmark fixture")
+        return Player(self._side.name, self._worker.pid, self, self._files.timeout, *facts)
+
+    def call(self, method: str, /, *arguments: Any, timeout: float | None) -> Any:
+        with suppress(Unsupported):
+            answer = self._ask((method, *arguments), timeout)
+            if self._in_test:
+                return answer[0]
+        raise WorkerError("the test ended while it was being timed")
+
+    def finish(self) -> None:
+        if self._in_test:
+            self._ask(("finish", 0))
+
+    def close(self, gently: bool = False) -> None:
+        if gently and self._running:
+            with suppress(WorkerError):
+                self._ask("end", _TEARDOWN_SECONDS)
+        self._worker.close()
+        self._orders.close()
+        self._scratch.cleanup()
+
+
+def _raise_unless_passed(outcome: str, reason: Any = None) -> None:
+    if outcome == "failed":
+        raise WorkerError(reason)
+    if outcome == "skipped":
+        raise Unsupported(reason)

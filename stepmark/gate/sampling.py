@@ -1,0 +1,196 @@
+"""Starts fresh pairs of processes until every verdict is clear or the budget is spent."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from statistics import geometric_mean
+from time import monotonic
+
+from stepmark.backends.worker import WorkerError
+from stepmark.gate.hosts import Group, Host
+from stepmark.gate.sides import Side
+from stepmark.gate.thresholds import Thresholds
+from stepmark.gate.turns import Player, blaming, profile_pair, time_pair
+from stepmark.suite.errors import Unsupported
+from stepmark.suite.gate_results import Benchmark, Gate
+from stepmark.suite.verdicts import estimate, least_pairs
+
+# Unless told otherwise, sampling ends once both are spent. So slow steps get the time that they need.
+BUDGET_SECONDS = 50.0
+BUDGET_PAIRS = 12
+SIDES = ("base", "head")
+
+Action = Callable[[Benchmark, Sequence[Player]], None]
+
+
+def affordable_pairs(budget: float | None, pair_seconds: float) -> int:
+    return int(budget / pair_seconds) if budget else max(BUDGET_PAIRS, int(BUDGET_SECONDS / pair_seconds))
+
+
+@contextmanager
+def _pair(group: Group, sides: Sequence[Side]) -> Iterator[tuple[list[Host], ThreadPoolExecutor]]:
+    # The same luck with hashes on both sides cancels; new luck for each pair leaves no lasting bias.
+    shared = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(random.getrandbits(31))}
+    hosts: dict[str, Host] = {}
+    gently = False
+    with ThreadPoolExecutor(len(sides)) as pool:
+        try:
+            for side in random.sample(sides, len(sides)):
+                hosts[side.name] = group.start(side, shared)
+            yield [hosts[side.name] for side in sides], pool
+            gently = True
+        finally:
+            # After an interrupt the pool's threads are still waiting for these very processes.
+            list((pool.map if gently else map)(lambda host: host.close(gently), hosts.values()))
+
+
+def _collect(side: str, host: Host) -> list[str]:
+    with blaming(side):
+        return host.collect()
+
+
+def _open(side: str, host: Host, name: str) -> Player | Unsupported | WorkerError | None:
+    try:
+        with blaming(side):
+            return host.open(name)
+    except (Unsupported, WorkerError) as error:
+        return error
+
+
+class Sampler:
+    def __init__(
+        self,
+        gate: Gate,
+        sides: Sequence[Side],
+        groups: Sequence[Group],
+        thresholds: Thresholds,
+        min_time: float,
+    ) -> None:
+        self._gate, self._sides, self._groups, self._thresholds = gate, sides, groups, thresholds
+        self._members: dict[int, list[Benchmark]] = {}  # by the position of their group
+        self._exact: set[str] = set()  # tests that may take only the rounds that they ask for
+        self._min_time = self._seconds = min_time
+
+    def sweep(self) -> None:
+        """Adds one pair to every benchmark that has no verdict yet."""
+        for position in range(len(self._groups)):
+            self._visit(position, "inconclusive", self._time)
+
+    def judge(self) -> list[Benchmark]:
+        """Returns the benchmarks that still have no verdict."""
+        timed = [each for each in self._gate.benchmarks if each.pairs]
+        for benchmark in timed:
+            if benchmark.verdict == "inconclusive" and len(benchmark.pairs) >= least_pairs(len(timed)):
+                benchmark.judge(estimate([pair.ratio for pair in benchmark.pairs], len(timed)))
+                base, head = zip(*(pair.step_seconds() for pair in benchmark.pairs), strict=True)
+                benchmark.base_seconds, benchmark.head_seconds = map(geometric_mean, (base, head))
+        return [each for each in self._gate.benchmarks if each.verdict == "inconclusive"]
+
+    def run(self, budget: float | None, on_pair: Callable[[int, list[Benchmark]], None]) -> None:
+        start, pairs = monotonic(), 0
+        while True:
+            self.sweep()
+            pairs += 1
+            self._thresholds.check_used([each.name for each in self._gate.benchmarks] + [*self._gate.skipped])
+            unclear = self.judge()
+            on_pair(pairs, unclear)
+            spent = pairs >= affordable_pairs(budget, (monotonic() - start) / pairs)
+            if all(spent and benchmark.interval for benchmark in unclear):
+                break
+        for benchmark in unclear:
+            benchmark.reason = "too noisy for this threshold within the budget; raise --budget or --threshold"
+
+    def explain(self) -> None:
+        """Profiles what is slower. A profiler that fails leaves the verdict as it is."""
+        for position in range(len(self._groups)):
+            self._visit(position, "slower", _profile)
+
+    def _time(self, benchmark: Benchmark, players: Sequence[Player]) -> None:
+        benchmark.pairs.append(time_pair(players, self._seconds))
+
+    def _visit(self, position: int, verdict: str, action: Action) -> None:
+        group, first = self._groups[position], position not in self._members
+        members = self._members.setdefault(position, [])
+        todo = [each for each in members if each.verdict == verdict]
+        # A benchmark that takes its process down costs the others only a fresh pair.
+        while todo or first:
+            start = monotonic()
+            with _pair(group, self._sides) as (hosts, pool):
+                try:
+                    base, head = pool.map(_collect, SIDES, hosts)
+                    if first:
+                        todo, first = self._enrol(members, [*head, *base]), False
+                    for side, host in zip(SIDES, hosts, strict=True):
+                        with blaming(side):
+                            host.plan([benchmark.name for benchmark in todo])
+                except WorkerError as error:
+                    for benchmark in self._enrol(members, [group.title]) if first else todo:
+                        _fail(benchmark, error)
+                    return
+                # A pair that was slow to start is worth timing for longer.
+                self._seconds = max(self._min_time, min((monotonic() - start) / 4 / max(len(todo), 1), 1))
+                while todo:
+                    self._play(todo.pop(0), hosts, pool if group.opens_at_once else None, action)
+                    if not all(host.alive for host in hosts):
+                        break
+                self._gate.note_differences(*(host.versions for host in hosts))
+
+    def _enrol(self, members: list[Benchmark], names: Sequence[str]) -> list[Benchmark]:
+        members += map(self._thresholds.benchmark, dict.fromkeys(names))
+        self._gate.benchmarks += members
+        return list(members)
+
+    def _play(
+        self, benchmark: Benchmark, hosts: Sequence[Host], pool: ThreadPoolExecutor | None, action: Action
+    ) -> None:
+        opened = list((pool.map if pool else map)(_open, SIDES, hosts, [benchmark.name] * 2))
+        players = [each for each in opened if isinstance(each, Player)]
+        errors = [each for each in opened if isinstance(each, WorkerError)]
+        for player in players:
+            player.repeatable &= benchmark.name not in self._exact
+        if len(players) == len(hosts):
+            try:
+                action(benchmark, players)
+            except WorkerError as error:
+                errors.append(error)
+        for side, host in zip(SIDES, hosts, strict=True):
+            try:
+                with suppress(Unsupported), blaming(side):
+                    host.finish()
+            except WorkerError as error:
+                errors.append(error)
+        overrun = len(players) == len(hosts) and all(each.rounds and each.repeatable for each in players)
+        if errors and overrun and benchmark.verdict == "inconclusive":
+            # The test may count its calls, or have inputs for so many rounds only.
+            self._exact.add(benchmark.name)
+            benchmark.pairs, benchmark.ratio, benchmark.interval = [], None, None
+        elif errors:
+            _fail(benchmark, errors[0])
+        elif len(players) < len(hosts) and benchmark.verdict == "inconclusive":
+            self._rule_on_absence(benchmark, *opened)
+
+    def _rule_on_absence(self, benchmark: Benchmark, base: object, head: object) -> None:
+        if base is None and isinstance(head, Player) and not benchmark.pairs:
+            benchmark.rule("new", "the base has no such benchmark")
+        elif isinstance(base, Player) or isinstance(head, Player) or benchmark.pairs:
+            side, why = ("base", base) if isinstance(head, Player) else ("head", head)
+            benchmark.rule("missing", f"skipped on the {side}: {why}" if why else f"gone from the {side}")
+        else:
+            benchmark.verdict = "missing"  # keeps it out of later pairs
+            self._gate.benchmarks.remove(benchmark)
+            self._gate.skipped[benchmark.name] = str(head or base)
+
+
+def _profile(benchmark: Benchmark, players: Sequence[Player]) -> None:
+    benchmark.grew = profile_pair(players)
+
+
+def _fail(benchmark: Benchmark, error: WorkerError) -> None:
+    if benchmark.verdict == "slower":
+        benchmark.reason = f"could not be profiled: {error}"
+    else:
+        benchmark.rule("failed", str(error))

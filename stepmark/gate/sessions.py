@@ -1,0 +1,125 @@
+"""Keeps specs ready to be timed in a worker, for the gate and for the pytest plugin."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from stepmark.backends import launch
+from stepmark.backends.registry import backend_names
+from stepmark.backends.worker import Worker
+from stepmark.gate.checks import benchmark_name
+from stepmark.gate.sides import Side
+from stepmark.gate.turns import Player, make_freezable
+from stepmark.options import Options
+from stepmark.services import SILENCE_SECONDS
+from stepmark.suite.adapter import DEVICES, MODES, Setup
+from stepmark.suite.drawing import draw
+from stepmark.suite.errors import InputError, nearest
+from stepmark.suite.loading import load_specs
+from stepmark.suite.problem import Problem
+from stepmark.suite.spec import Spec
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One benchmark, as one side's stepmark would run it."""
+
+    problem: Problem
+    setup: Setup
+    environment: Mapping[str, str]
+
+    @property
+    def spec(self) -> Spec:
+        return self.problem.spec
+
+
+@dataclass(frozen=True)
+class Selection:
+    options: Options
+    full: bool = False
+    data_dir: Path | None = None
+
+    @property
+    def devices(self) -> Sequence[str]:
+        return self.options.devices or ("cpu",)
+
+    def entries(self, sources: Sequence[str]) -> dict[str, Entry]:
+        axes = [self.options.backends or backend_names(), self.options.modes or MODES, self.devices]
+        for kind, named, valid in zip(
+            ("backend", "mode", "device"), axes, (backend_names(), MODES, DEVICES), strict=True
+        ):
+            for name in named:
+                if name not in valid:
+                    raise InputError(f"unknown {kind} {name!r}; {nearest(name, valid)}")
+        entries = {}
+        for spec in load_specs(sources, full=self.full, data_dir=self.data_dir):
+            problem = draw(spec, 0)
+            for backend, mode, device in product(*axes):
+                setup = Setup(
+                    backend, mode, device, launch.choose_threads(spec, backend, mode, self.options.threads)
+                )
+                entry = Entry(problem, setup, launch.worker_environment(setup))
+                entries[benchmark_name(spec.name, backend, mode, device)] = entry
+        return entries
+
+
+@dataclass(frozen=True)
+class Sessions:
+    """Benchmarks that have one Setup on each side."""
+
+    entries: Mapping[str, Mapping[str, Entry]]  # by side, then by name
+    options: Options
+    opens_at_once: bool = True
+
+    @property
+    def title(self) -> str:
+        return ", ".join(next(iter(self.entries.values())))
+
+    def start(self, side: Side, environment: Mapping[str, str]) -> SessionHost:
+        return SessionHost(self.entries.get(side.name, {}), self.options, side, environment)
+
+
+class SessionHost:
+    def __init__(
+        self, entries: Mapping[str, Entry], options: Options, side: Side, environment: Mapping[str, str]
+    ) -> None:
+        self.versions: dict[str, str] = {}
+        self._entries, self._side, self._timeout = entries, side, options.timeout or SILENCE_SECONDS
+        self._worker: Worker | None = None
+        if first := next(iter(entries.values()), None):
+            python = side.python or options.python(first.setup.backend)
+            self._worker = Worker(
+                python, {**first.environment, **environment, **side.environment}, package=side.package
+            )
+
+    @property
+    def alive(self) -> bool:
+        return not self._worker or self._worker.alive
+
+    def collect(self) -> list[str]:
+        return list(self._entries)
+
+    def plan(self, names: Sequence[str]) -> None:
+        if self._worker:
+            make_freezable(self._worker)
+            if self._side.trees:  # a backend may come from the user's repository
+                self._worker.call("stepmark.backends.own_code:use_tree", *self._side.trees)
+
+    def open(self, name: str) -> Player | None:
+        if not (self._worker and (entry := self._entries.get(name))):
+            return None
+        session = launch.open_session(self._worker, entry.problem, entry.setup, self._timeout)
+        facts = session.call("warm_up", timeout=self._timeout)
+        choices = {"threads": entry.setup.threads, **facts.choices}
+        self.versions |= facts.versions | {f"{name}, {key}": str(value) for key, value in choices.items()}
+        return Player(self._side.name, self._worker.pid, session, self._timeout)
+
+    def finish(self) -> None:
+        """A session needs no ending: it goes with its worker."""
+
+    def close(self, gently: bool = False) -> None:
+        if self._worker:
+            self._worker.close()

@@ -1,0 +1,216 @@
+"""The gate's rules, on recorded and simulated samples."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import made_up
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up import cell, results, trained
+from scipy.stats import ttest_1samp
+
+from stepmark.gate import calibration
+from stepmark.gate.baseline import judge_against
+from stepmark.gate.checks import add_checks
+from stepmark.gate.sampling import affordable_pairs
+from stepmark.gate.thresholds import Thresholds
+from stepmark.suite.errors import InputError
+from stepmark.suite.gate_results import Benchmark, Finding, Gate
+from stepmark.suite.results import Onnx, Parity
+from stepmark.suite.verdicts import Estimate, Pair, estimate, least_pairs, replay, share_of_risk, simulate
+
+RECORDED = json.loads(Path(__file__).with_name("gate_ratios.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("ratio", "low", "high", "verdict"),
+    [
+        (1.02, 1.001, 1.04, "slower"),
+        (1.016, 1.01, 1.02, "slower"),
+        (1.01, 1.005, 1.015, "same"),
+        (1.01, 1.005, 1.03, "inconclusive"),
+        (1.5, 1.0, 2.0, "inconclusive"),
+        (0.99, 0.98, 0.999, "faster"),
+        (0.9, 0.8, 1.0, "same"),
+    ],
+)
+def test_the_rule(ratio, low, high, verdict):
+    assert Estimate(ratio, low, high).verdict(0.03) == verdict
+
+
+def test_the_interval_against_scipy():
+    # The first look of four benchmarks is at five pairs, and spends a sixth of 1%.
+    logs = [0.08, 0.09, 0.1, 0.11, 0.12]
+    low = ttest_1samp(logs, 0, alternative="greater").confidence_interval(1 - 0.01 / 6 / 4).low
+    high = ttest_1samp(logs, 0, alternative="less").confidence_interval(1 - 0.01 / 6).high
+    found = estimate(np.exp(logs), benchmarks=4)
+    assert np.log([found.low, found.ratio, found.high]) == pytest.approx([low, 0.1, high])
+
+
+def test_one_stray_process_does_not_put_a_verdict_out_of_reach():
+    assert replay([1.3, *[1.03] * 11], 4, 0.03) == ("slower", 9)
+
+
+@pytest.mark.parametrize("benchmarks", [1, 4, 100])
+def test_all_looks_together_spend_the_risk_once(benchmarks):
+    assert (
+        0.999 < sum(share_of_risk(pairs, benchmarks) for pairs in range(least_pairs(benchmarks), 10_000)) < 1
+    )
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.floats(1e-9, 1e9), min_size=9, max_size=40), st.integers(1, 1000))
+def test_an_estimate_is_finite_ordered_and_symmetric(ratios, benchmarks):
+    found, swapped = estimate(ratios, benchmarks), estimate([1 / each for each in ratios], benchmarks)
+    assert 0 <= found.low < found.ratio < found.high < np.inf
+    assert found.ratio * swapped.ratio == pytest.approx(1)
+
+
+def test_stalls_count_and_a_neighbour_does_not():
+    stalls = [2.0 if turn % 20 == 0 else 1.0 for turn in range(40)]
+    assert Pair(1, [1.0] * 40, stalls, [0.0] * 40).ratio == pytest.approx(1.05)
+    assert Pair(1, [1.0] * 40, stalls, [0.5 * (each > 1) for each in stalls]).ratio == 1
+    assert Pair(1, [1.0] * 40, [2.0] * 40, [0.5] * 40).ratio == 2
+
+
+@pytest.mark.parametrize("condition", ["quiet", "bursty"])
+def test_error_rates_on_recorded_pairs(condition):
+    def suite(slowdown, runs):
+        common = {"benchmarks": 4, "threshold": 0.03, "pairs": 25, "random": np.random.default_rng(0)}
+        return np.array(
+            [simulate(own, slowdown=slowdown, runs=runs, **common) for own in RECORDED[condition].values()]
+        )
+
+    identical = suite(0, 1000)
+    assert (identical == "slower").any(axis=0).mean() <= 0.01
+    assert (identical == "inconclusive").any(axis=0).mean() <= 0.1
+    assert ((suite(0.03, 300) == "slower").mean(axis=1) >= 0.9).all()
+
+
+@pytest.mark.parametrize("noise", ["normal", "heavy tails", "two speeds"])
+def test_a_large_noisy_suite_does_not_cry_wolf(noise):
+    random, shape = np.random.default_rng(0), (500, 10, 12)
+    logs = {
+        "normal": random.normal(0, 0.05, shape),
+        "heavy tails": 0.02 * random.standard_t(2, shape),
+        "two speeds": 0.04 * np.subtract(*random.integers(0, 2, (2, *shape)))
+        + random.normal(0, 0.002, shape),
+    }[noise]
+    alarms = sum(any(replay(own, 10, 0.03)[0] == "slower" for own in run) for run in np.exp(logs))
+    assert alarms <= 9  # of 500 runs: a rate of 1% gives more in 3% of such tests
+
+
+def test_the_budget_grows_with_the_step_time():
+    assert [affordable_pairs(None, seconds) for seconds in (1, 600)] == [50, 12]
+    assert [affordable_pairs(20, seconds) for seconds in (1, 600)] == [20, 0]
+
+
+def test_calibration_finds_a_noisy_machine_coarser():
+    def recorded(scatter):
+        ratios = np.exp(np.random.default_rng(0).normal(0, scatter, 24))
+        return Benchmark(str(scatter), pairs=[Pair(1, [1.0], [ratio], [0.0]) for ratio in ratios])
+
+    found = calibration.calibrate([recorded(0.005), recorded(0.08)], pairs=8)
+    calm, noisy = (each.smallest_percent for each in found.benchmarks)
+    assert calm <= 2 < 10 <= noisy
+    assert (found.real_runs, found.real_false_alarms) == (3, 0)
+    assert found.simulated_without_verdict > 0.9
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "overall", "code"),
+    [
+        (["same", "faster", "new"], "pass", 0),
+        (["same", "inconclusive"], "inconclusive", 3),
+        (["slower", "inconclusive"], "regression", 1),
+        (["same", "missing"], "regression", 1),
+        (["slower", "failed"], "error", 4),
+        (["new"], "inconclusive", 3),
+    ],
+)
+def test_the_overall_verdict(verdicts, overall, code):
+    gate = Gate(benchmarks=[Benchmark("b", verdict) for verdict in verdicts])
+    gate.conclude()
+    assert (gate.verdict, gate.exit_code) == (overall, code)
+
+
+def test_thresholds_match_whole_parts_of_a_name():
+    table = {"cnn": 10, "cnn/*/eager": 20, "test_a[1]": 30, "test_b": 40}
+    thresholds = Thresholds.parse(3, ["mindspore=50", "test_c[n=2]=60"], table)
+    expected = {
+        "cnn/pytorch/compiled/cpu": 10,
+        "cnn/pytorch/eager/cpu": 20,
+        "cnn/mindspore/eager/cpu": 50,
+        "cnn-cifar10/pytorch/eager/cpu": 3,
+        "t.py::test_a[1]": 30,
+        "t.py::test_a1": 3,
+        "t.py::test_b[2]": 40,
+        "t.py::test_c[n=2]": 60,
+    }
+    assert {name: thresholds.benchmark(name).threshold_percent for name in expected} == expected
+    with pytest.raises(InputError, match="'mindspore': no such benchmark"):
+        thresholds.check_used(["t.py::test_c[n=2]"])
+    with pytest.raises(InputError, match=r"thresholds\] cnn: 'much' is not a percentage"):
+        Thresholds.parse(3, [], {"cnn": "much"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "failed"),
+    [
+        ({}, None),
+        ({"peak_memory_bytes": 310e6, "mse": 0.03}, None),
+        ({"peak_memory_bytes": 400e6}, "memory"),
+        ({"mse": 0.09}, "accuracy"),
+        ({"mse": 0.03, "target_met": None}, "accuracy"),
+        ({"target_met": False}, "accuracy"),
+        ({"status": "failed", "diverged_at_step": 7}, "accuracy"),
+        ({"parity": Parity("mismatch", "layer 1")}, "parity"),
+        ({"onnx": Onnx("failed")}, "export"),
+    ],
+)
+def test_checks_beside_time(changes, failed):
+    benchmark = Benchmark("line", "same")
+    base, head = trained(peak_memory_bytes=300e6), trained(**{"peak_memory_bytes": 300e6} | changes)
+    add_checks(benchmark, [base], [head])
+    assert {check.subject for check in benchmark.checks if not check.passed} == (
+        {failed} if failed else set()
+    )
+    assert benchmark.exit_code == bool(failed)
+
+
+def against(stored, fresh, threshold=30):
+    gate = Gate()
+    judge_against(gate, stored, fresh, Thresholds(threshold, {}, {}), lambda cell: True)
+    gate.conclude()
+    return gate
+
+
+@pytest.mark.parametrize(
+    ("head", "threshold", "verdict"),
+    [
+        (trained(), 30, "same"),
+        (trained(), 3, "inconclusive"),
+        (trained(step=1.1e-3), 3, "inconclusive"),
+        (trained(step=2e-3, versions={"alpha": "2"}), 3, "slower"),
+        (trained(step=2e-3, spec_hash="other"), 30, "inconclusive"),
+        (trained(step=2e-3, threads=2), 30, "inconclusive"),
+        (cell(status="timeout", step_seconds=[]), 30, "failed"),
+        (cell(status="unsupported", reason="no compiler"), 30, "missing"),
+    ],
+)
+def test_against_a_baseline(head, threshold, verdict):
+    gate = against(results(trained(versions={"alpha": "1"})), results(head), threshold)
+    assert [benchmark.verdict for benchmark in gate.benchmarks] == [verdict]
+    assert gate.benchmarks[0].redefined == (head.spec_hash == "other")
+    assert ("alpha" in [each.subject for each in gate.differences]) == bool(head.versions)
+
+
+def test_another_processor_is_judged_on_accuracy_alone():
+    stored = results(trained(), machines={"m1": replace(made_up.MACHINE, processor="Another CPU")})
+    assert against(stored, results(trained(step=9.0))).exit_code == 3
+    worse = against(stored, results(trained(mse=0.09)))
+    assert worse.exit_code == 1
+    assert Finding("accuracy", False, "mse 0.0100 → 0.0900") in worse.benchmarks[0].checks
