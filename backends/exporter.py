@@ -16,7 +16,9 @@ def _program(problem: Problem, formulas: dict[str, Formula] | None) -> Program:
     return formulas_program(problem.spec, formulas) if formulas else model_program(problem)
 
 
-def export(setup: Setup, problem: Problem, formulas: dict[str, Formula] | None, x: Array, path: Path) -> dict[str, str]:
+def export(
+    setup: Setup, problem: Problem, formulas: dict[str, Formula] | None, x: Array, path: Path
+) -> dict[str, str]:
     return runtime(setup).export(_program(problem, formulas), problem.weights, x[[0] * EXPORT_BATCH], path)
 
 

@@ -24,7 +24,9 @@ def choose_threads(spec: Spec, backend_name: str, mode: str, requested: int | No
 def worker_environment(setup: Setup) -> dict[str, str]:
     """What the user has set stands, except for thread counts, which the cell records."""
     tuning = {"ORT_DISABLE_TELEMETRY": "1", **backend(setup.backend).environment(setup)}
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(setup.threads))
+    threads = dict.fromkeys(
+        ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(setup.threads)
+    )
     return {name: os.environ.get(name, value) for name, value in tuning.items()} | threads
 
 

@@ -112,14 +112,17 @@ class Session:
         return getattr(self._examiner, method)(*arguments)  # type: ignore[no-any-return]
 
     def train(self, checkpoint: Path | None = None, checkpoint_every: int | None = None) -> Trained:
-        def report(point: Progress) -> None:
-            metric = "" if point.metric is None else f"  {self._problem.spec.metric} {point.metric:.6g}"
-            print(f"step {point.step}  {point.seconds:.3f} s  loss {point.loss:.6g}{metric}")
+        def report(point: Progress | None) -> None:
+            if point:
+                metric = "" if point.metric is None else f"  {self._problem.spec.metric} {point.metric:.6g}"
+                print(f"step {point.step}  {point.seconds:.3f} s  loss {point.loss:.6g}{metric}")
             emit(point)
 
         self._timed = None
         self._adapter.set_masks(None)
-        return Training(self._problem, self._adapter, self._scorer, checkpoint, checkpoint_every, report).run()
+        return Training(
+            self._problem, self._adapter, self._scorer, checkpoint, checkpoint_every, report
+        ).run()
 
     def load(self, weights: Arrays) -> None:
         self._timed = None
@@ -134,4 +137,6 @@ class Session:
     def time_inference(self, weights: Arrays, batches: list[Array]) -> list[Inference]:
         forward: Callable[[Array], Any] = self._runtime.evaluator(model_program(self._problem), weights)
         backend_name, device = self._setup.backend, self._setup.device
-        return [Inference(backend_name, device, len(x), timing.latencies(partial(forward, x))) for x in batches]
+        return [
+            Inference(backend_name, device, len(x), timing.latencies(partial(forward, x))) for x in batches
+        ]

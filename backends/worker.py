@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
@@ -17,7 +17,6 @@ from typing import Any
 
 import stepmark
 from stepmark.backends import wire
-
 
 PACKAGE = Path(stepmark.__file__).parent
 
@@ -48,6 +47,7 @@ class Worker:
         self._scratch = tempfile.TemporaryDirectory(prefix="stepmark-", ignore_cleanup_errors=True)
         self.log = log or Path(self._scratch.name, "worker.log")
         self.log.parent.mkdir(parents=True, exist_ok=True)
+        self.patience: float | None = None  # seconds of silence during a call that count as a hang
         self._timed_out = False
         with self.log.open("ab") as output:
             self._process = subprocess.Popen(
@@ -82,19 +82,12 @@ class Worker:
         return Remote(self, self._request((None, factory, arguments, True), timeout, None))
 
     def _request(self, request: Any, timeout: float | None, on_event: Callable[[Any], None] | None) -> Any:
-        assert self._process.stdin and self._process.stdout
-        alarm = threading.Timer(timeout or 0, self._time_out)
-        alarm.daemon = True
-        if timeout is not None:
-            alarm.start()
-        try:
+        with self._alarm(timeout):
             kind, value = self._exchange(request)
             while kind == "event":
                 if on_event:
                     on_event(value)
                 kind, value = self._exchange(None)
-        finally:
-            alarm.cancel()
         if kind == "raise":
             raise value
         if kind == "error":
@@ -104,11 +97,23 @@ class Worker:
     def _exchange(self, request: Any) -> tuple[str, Any]:
         assert self._process.stdin and self._process.stdout
         try:
-            if request:
-                wire.send(self._process.stdin, request)
-            return wire.receive(self._process.stdout)
+            with self._alarm(self.patience):
+                if request:
+                    wire.send(self._process.stdin, request)
+                return wire.receive(self._process.stdout)
         except (EOFError, OSError, ValueError, UnpicklingError):
             raise self._cause_of_death() from None
+
+    @contextmanager
+    def _alarm(self, seconds: float | None) -> Iterator[None]:
+        alarm = threading.Timer(seconds or 0, self._time_out)
+        alarm.daemon = True
+        if seconds is not None:
+            alarm.start()
+        try:
+            yield
+        finally:
+            alarm.cancel()
 
     def _time_out(self) -> None:
         self._timed_out = True

@@ -24,7 +24,9 @@ class Judge:
         except (Unsupported, WorkerError) as error:
             self.excuse = f"no float64 reference: {error}"
 
-    def judge(self, call: Callable[..., Any], setup: Setup, first_losses: list[float], thorough: bool = False) -> Parity:
+    def judge(
+        self, call: Callable[..., Any], setup: Setup, first_losses: list[float], thorough: bool = False
+    ) -> Parity:
         """`call` calls the cell's Session. The probes run after a mismatch, or if `thorough`."""
         if self.reference is None:
             return Parity("unchecked", self.excuse)

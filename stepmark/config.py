@@ -46,7 +46,9 @@ def interpreters(flags: Sequence[str] = ()) -> dict[str, str]:
     found = {}
     for name, (path, base) in named.items():
         if name not in (valid := [*backend_names(), "onnxruntime"]):
-            raise InputError(f"an interpreter is set for {name!r}, which is no backend; {nearest(name, valid)}")
+            raise InputError(
+                f"an interpreter is set for {name!r}, which is no backend; {nearest(name, valid)}"
+            )
         if not (program := shutil.which(base / Path(path).expanduser() if os.sep in path else path)):
             raise InputError(f"the interpreter for {name}, {path}, is not a program that can be run")
         # Not resolved: a virtual environment's python is a link, and is known by where that stands.

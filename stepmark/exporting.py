@@ -7,8 +7,8 @@ import numpy as np
 
 from stepmark.backends.worker import WorkerError
 from stepmark.services import Service, Services
-from stepmark.suite.errors import InputError, Unsupported, at
 from stepmark.suite.equations import check_differentiable
+from stepmark.suite.errors import InputError, Unsupported, at
 from stepmark.suite.exports import Expectation, expectation, sample_inputs
 from stepmark.suite.files import replacing
 from stepmark.suite.formula import summands
@@ -18,7 +18,7 @@ from stepmark.suite.results import Onnx
 from stepmark.suite.spec import Formula, Samples, Spec, StoredData
 
 _EXPORTER = "stepmark.backends.exporter"
-_RUNNING = "stepmark.backends.onnx.running"
+RUNNING = "stepmark.backends.onnx.running"
 
 
 def output_formulas(spec: Spec, names: tuple[str, ...]) -> dict[str, Formula]:
@@ -32,7 +32,9 @@ def output_formulas(spec: Spec, names: tuple[str, ...]) -> dict[str, Formula]:
             if name == "residual" or name in residuals:
                 formulas |= {name: residuals[name]} if name in residuals else residuals
             elif name == "x" or not name.isidentifier() or name in (*equation.variables, "pi"):
-                raise InputError("an output is an unknown, a derivative such as u_xx, or residual, and x is the input")
+                raise InputError(
+                    "an output is an unknown, a derivative such as u_xx, or residual, and x is the input"
+                )
             else:
                 formulas[name] = scope.parse(name)
                 check_differentiable(spec.network, [formulas[name]], equation.unknowns)
@@ -47,12 +49,18 @@ def without_data(problem: Problem) -> Problem:
     return replace(problem, spec=spec, train=none, test=none)
 
 
-def expected_outputs(services: Services, backend: str, problem: Problem, formulas: dict[str, Formula] | None) -> Expectation:
+def expected_outputs(
+    services: Services, backend: str, problem: Problem, formulas: dict[str, Formula] | None
+) -> Expectation:
     """Derivatives are held against float64 autograd; everything else against the framework that exports."""
     x, framework, bare = sample_inputs(problem), services.framework(backend), without_data(problem)
     if not formulas:
-        return expectation(problem, x, framework.call(f"{_EXPORTER}:outputs", framework.setup, bare, None, x)["y"])
-    terms = {(name, term): term for name in formulas for term in summands(formulas[name]) if term[0] != "number"}
+        return expectation(
+            problem, x, framework.call(f"{_EXPORTER}:outputs", framework.setup, bare, None, x)["y"]
+        )
+    terms = {
+        (name, term): term for name in formulas for term in summands(formulas[name]) if term[0] != "number"
+    }
     wanted = {**formulas, **terms}
     try:
         values = services.reference("formulas", bare, wanted, x)
@@ -68,21 +76,25 @@ def export(
     backend: str,
     runner: Service,
     problem: Problem,
-    expected: Expectation,
     path: Path,
+    expected: Expectation | None = None,
     formulas: dict[str, Formula] | None = None,
 ) -> Onnx:
     """Exports `problem.weights`. A file that fails is not kept; one that disagrees is, to be looked into."""
-    framework, problem = services.framework(backend), without_data(problem)
+    framework = services.framework(backend)
     try:
+        expected = expected or expected_outputs(services, backend, problem, formulas)
+        problem = without_data(problem)
         with replacing(path.absolute()) as draft:
             draft.touch()
-            stand_ins = framework.call(f"{_EXPORTER}:export", framework.setup, problem, formulas, expected.x, draft)
-            record: Onnx = runner.call(f"{_RUNNING}:finish", draft, stand_ins, expected, runner.setup)
+            stand_ins = framework.call(
+                f"{_EXPORTER}:export", framework.setup, problem, formulas, expected.x, draft
+            )
+            record: Onnx = runner.call(f"{RUNNING}:finish", draft, stand_ins, expected, runner.setup)
             if record.status == "mismatch":
                 x = expected.x[:7]
                 layers = framework.call(f"{_EXPORTER}:layer_outputs", framework.setup, problem, x)
-                name = runner.call(f"{_RUNNING}:first_missing_layer", draft, x, layers, runner.setup)
+                name = runner.call(f"{RUNNING}:first_missing_layer", draft, x, layers, runner.setup)
                 record.reason = f"{record.reason}; {_where(problem.spec, name)}"
     except (WorkerError, Unsupported) as error:
         return Onnx("failed", reason=str(error))

@@ -20,6 +20,7 @@ class Options:
     resume: bool = False
     checkpoint_every: int | None = None  # None: ten times in a training
     tf32: bool = False
+    export: bool = True
     inference: bool = True
     shard: tuple[int, int] | None = None  # (number from 1, count)
     cluster: str | None = None  # the address of a Dask scheduler

@@ -12,8 +12,8 @@ from stepmark.options import Options
 from stepmark.suite.adapter import Setup
 from stepmark.suite.machine import usable_cores
 
-# With no --timeout, a worker that says nothing for this long counts as hung.
-SILENCE_SECONDS = 3600
+# A worker that says nothing for this long, or for a longer --timeout, counts as hung.
+SILENCE_SECONDS = 1800
 T = TypeVar("T")
 
 
@@ -29,7 +29,7 @@ class Service:
         with self._lock:
             if not (self._worker and self._worker.alive):
                 self._worker = self._services.start(self.setup, self._python)
-            return self._worker.call(function, *arguments, timeout=self._services.options.timeout or SILENCE_SECONDS)
+            return self._worker.call(function, *arguments)
 
 
 class Services:
@@ -52,6 +52,7 @@ class Services:
                 self._workers.remove(ended)
             python = python or self.options.python(setup.backend)
             self._workers.append(start_worker(setup, python, self.options.environment, **settings))
+            self._workers[-1].patience = max(self.options.timeout or 0, SILENCE_SECONDS)
             return self._workers[-1]
 
     def _service(self, name: str, setup: Setup) -> Service:
@@ -62,7 +63,9 @@ class Services:
         return self._service(backend, Setup(backend, "compiled", "cpu", min(usable_cores(), 4)))
 
     def onnx_runtime(self, device: str, threads: int) -> Service:
-        return self._service("onnxruntime", Setup(REFERENCE_BACKEND, "eager", device, threads, self.options.tf32))
+        return self._service(
+            "onnxruntime", Setup(REFERENCE_BACKEND, "eager", device, threads, self.options.tf32)
+        )
 
     def reference(self, function: str, *arguments: Any) -> Any:
         """Calls a function of the float64 reference. Raises Unsupported where its framework is missing."""

@@ -25,13 +25,17 @@ def draw(spec: Spec, seed: int) -> Problem:
     if not spec.standardize:
         return problem
     output_scaling = None if spec.loss == "cross_entropy" else _scaling(train.y)
-    return Problem(spec, seed, problem.weights, train, test, _scaling(problem.inputs(train.x)), output_scaling)
+    return Problem(
+        spec, seed, problem.weights, train, test, _scaling(problem.inputs(train.x)), output_scaling
+    )
 
 
 def _scaling(values: Array) -> Scaling:
     """By column, or for images by channel. In float32, as the exported file will hold it."""
     axes = (0, *range(2, values.ndim))
-    mean, deviation = (f(values, axes, np.float64, keepdims=True).astype(np.float32) for f in (np.mean, np.std))
+    mean, deviation = (
+        f(values, axes, np.float64, keepdims=True).astype(np.float32) for f in (np.mean, np.std)
+    )
     varies = values.max(axes, keepdims=True) > values.min(axes, keepdims=True)
     return Scaling(mean, np.where(varies & (deviation > 0), deviation, np.float32(1)))
 

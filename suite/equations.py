@@ -30,12 +30,18 @@ def check_names(names: Iterable[str]) -> None:
 def check_finite(formula: Formula, variables: Sequence[str], points: Array) -> None:
     """Checks every part of the formula that is known before training."""
     for part in parts(formula):
-        known = ("div", ("number", 1.0), part[2]) if part[0] == "div" and names_in(part) - set(variables) else part
+        known = (
+            ("div", ("number", 1.0), part[2])
+            if part[0] == "div" and names_in(part) - set(variables)
+            else part
+        )
         if names_in(known) <= set(variables) and not order(known):
             values = evaluate_columns([known], variables, points)[:, 0]
             # A large part may still be divided by another, so only the whole must fit float32.
             if (bad := ~(np.abs(values) < (3e38 if part is formula else np.inf))).any():
-                point = ", ".join(f"{name} = {x:.6g}" for name, x in zip(variables, points[bad][0], strict=True))
+                point = ", ".join(
+                    f"{name} = {x:.6g}" for name, x in zip(variables, points[bad][0], strict=True)
+                )
                 raise InputError(f"the formula is not finite at {point}")
 
 
@@ -121,7 +127,9 @@ def _by_unknown(texts: Mapping[str, str], key: str, scope: Scope, domain: Box) -
     return tuple(formulas)
 
 
-def _residuals(texts: Sequence[str], key: str, scope: Scope, boxes: Sequence[Box], hint: str = "") -> tuple[Formula, ...]:
+def _residuals(
+    texts: Sequence[str], key: str, scope: Scope, boxes: Sequence[Box], hint: str = ""
+) -> tuple[Formula, ...]:
     formulas = []
     for number, text in enumerate(texts, 1):
         with at(f"{key}[{number}]" if len(texts) > 1 else key):
@@ -160,10 +168,14 @@ def _condition_term(table: Condition, number: int, scope: Scope, domain: Box) ->
     points = table.points or 0
     if points < len(wide):
         raise InputError(f"{key}.points: {'too few' if points else 'missing'}; each face needs at least one")
-    shares = iter(points // len(wide) + (i < points % len(wide) and not table.periodic) for i in range(len(wide)))
+    shares = iter(
+        points // len(wide) + (i < points % len(wide) and not table.periodic) for i in range(len(wide))
+    )
     regions = tuple((face, next(shares) if face in wide else 1) for face in faces)
     residuals = _residuals(table.residual, f"{key}.residual", scope, faces)
-    return Term(f"condition {number}", residuals, (table.weight,) * len(residuals), regions, bool(table.periodic))
+    return Term(
+        f"condition {number}", residuals, (table.weight,) * len(residuals), regions, bool(table.periodic)
+    )
 
 
 def _face(place: Mapping[str, str], scope: Scope, domain: Box) -> Box:

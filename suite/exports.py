@@ -9,6 +9,7 @@ from stepmark.suite.problem import Problem, generator
 from stepmark.suite.spec import Array, Arrays
 
 SAMPLE_ROWS = 256
+INFERENCE_BATCHES = (1, 16, 128)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +28,16 @@ def sample_inputs(problem: Problem, rows: int = SAMPLE_ROWS) -> Array:
     return problem.inputs(problem.test.x[np.resize(random.permutation(len(problem.test.x)), rows)])
 
 
+def inference_batches(x: Array) -> list[Array]:
+    return [x[:size] for size in INFERENCE_BATCHES]
+
+
 def expectation(problem: Problem, x: Array, y: Array) -> Expectation:
     """A column's scale is its range, so that a large offset can't hide an error; logits share one."""
     axis = None if problem.spec.loss == "cross_entropy" else 0
     # A column that hardly varies still rounds like the numbers that it is the sum of.
     unit = problem.output_scaling.deviation if problem.output_scaling else 1.0
-    floor = 0.1 * np.maximum(np.abs(y).max(axis), np.minimum(unit, np.abs(problem.test.y).max(initial=0) or 1.0) / 10)
+    floor = 0.1 * np.maximum(
+        np.abs(y).max(axis), np.minimum(unit, np.abs(problem.test.y).max(initial=0) or 1.0) / 10
+    )
     return Expectation(x, {"y": y}, {"y": np.maximum(np.ptp(y, axis), floor)})

@@ -50,7 +50,9 @@ def evaluate_columns(formulas: Sequence[Formula], names: Sequence[str], rows: Ar
     return np.stack([evaluate_numpy(formula, values) for formula in formulas], axis=1)
 
 
-def solution(equation: Equation, point: Sequence[Any], outputs: Sequence[Any], library: Any) -> dict[str, Any]:
+def solution(
+    equation: Equation, point: Sequence[Any], outputs: Sequence[Any], library: Any
+) -> dict[str, Any]:
     """The variables and the unknowns by name, from columns of the network's input and output."""
     variables = dict(zip(equation.variables, point, strict=True))
     raw = variables | dict(zip(equation.unknowns, outputs, strict=True))

@@ -221,11 +221,16 @@ def _check_target(spec: Spec) -> None:
     if spec.loss == "cross_entropy":
         measured = ["accuracy", "cross_entropy"]
     elif equation := spec.equation:
-        measured = ["residual", *(["mse", "mae", "relative_l2"] if equation.exact or equation.reference else [])]
+        measured = [
+            "residual",
+            *(["mse", "mae", "relative_l2"] if equation.exact or equation.reference else []),
+        ]
     else:
         measured = ["mse", "mae", "relative_l2"]
     for name in spec.target:
         if name not in measured:
-            raise InputError(f"target.{name}: can't be measured for this spec; choose from {', '.join(measured)}")
+            raise InputError(
+                f"target.{name}: can't be measured for this spec; choose from {', '.join(measured)}"
+            )
     if spec.target.get("accuracy", 0) > 1:
         raise InputError("target.accuracy: is a fraction, so at most 1")

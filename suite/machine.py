@@ -28,7 +28,9 @@ def cpu_quota(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     limits = []
     for group in {above for group in groups for above in (group, *group.parents)}:
         limits.append(_text(cgroups / group / "cpu.max").split())
-        limits.append([_text(cgroups / "cpu" / group / f"cpu.cfs_{x}_us").strip() for x in ("quota", "period")])
+        limits.append(
+            [_text(cgroups / "cpu" / group / f"cpu.cfs_{x}_us").strip() for x in ("quota", "period")]
+        )
     quotas = [int(limit[0]) / int(limit[1]) for limit in limits if limit and all(map(str.isdecimal, limit))]
     return min(quotas, default=float("inf"))
 
@@ -49,7 +51,9 @@ def describe() -> tuple[str, Machine]:
     # Clouds give several generations one name.
     if family := _field("/proc/cpuinfo", "cpu family"):
         processor += f" (family {family}, model {_field('/proc/cpuinfo', 'model')})"
-    machine = Machine(processor, usable_cores(), psutil.virtual_memory().total, platform.platform(), platform.node())
+    machine = Machine(
+        processor, usable_cores(), psutil.virtual_memory().total, platform.platform(), platform.node()
+    )
     identity = f"{machine.hostname} {machine.processor} {machine.cores}"
     return hashlib.sha256(identity.encode()).hexdigest()[:8], machine
 

@@ -24,7 +24,11 @@ def distribution(table: Choice) -> Distribution:
     ((kind, value),) = table.model_dump(exclude_unset=True).items()
     if kind == "name":
         return Distribution(value)
-    return Distribution(kind, bounds=interval(value, Scope())) if isinstance(value, list) else Distribution(kind, value)
+    return (
+        Distribution(kind, bounds=interval(value, Scope()))
+        if isinstance(value, list)
+        else Distribution(kind, value)
+    )
 
 
 def network(table: ModelTable, in_shape: Shape) -> Network:
@@ -86,7 +90,9 @@ def _out_shape(shape: Shape, type: str, out: int = 0, groups: int = 1, **setting
     if shape[0] % groups or out % groups:
         raise InputError(f"groups = {groups} must divide both the {shape[0]} input and {out} output channels")
     if "kernel" not in settings:
-        return {"linear": (out,), "flatten": (prod(shape),), "global_avg_pool2d": (shape[0], 1, 1)}.get(type, shape)
+        return {"linear": (out,), "flatten": (prod(shape),), "global_avg_pool2d": (shape[0], 1, 1)}.get(
+            type, shape
+        )
     sizes = []
     window = (settings["kernel"], settings["stride"], settings["padding"], settings.get("dilation", (1, 1)))
     for size, kernel, stride, padding, dilation in zip(shape[1:], *window, strict=True):

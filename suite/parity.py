@@ -74,7 +74,9 @@ def _check(name: str, found: Array, expected: Expected, when: str) -> Check:
         words = name[len(f"layer{position}.") :].split(".")
         layer, quantity, what = position, words[-1], f"layer {position} {' '.join(words)}"
     if found.shape != value.shape:
-        return Check(quantity, layer, f"{when}, {what} (shape {list(found.shape)}, not {list(value.shape)})", None, 0)
+        return Check(
+            quantity, layer, f"{when}, {what} (shape {list(found.shape)}, not {list(value.shape)})", None, 0
+        )
     error = np.abs(found - value).ravel()
     rounding = np.broadcast_to(expected.rounding[name], value.shape).ravel()
     worst = np.argmax(error / np.maximum(rounding, 1e-200))
@@ -93,7 +95,9 @@ def failure(checks: Iterable[Check]) -> Check | None:
 def describe(check: Check) -> str:
     if check.error is None:
         return f"{check.where}: not a finite number"
-    return f"{check.where}: off by {check.error:.1e}, rounding explains {check.rounding:.1e}".replace("e-0", "e-")
+    return f"{check.where}: off by {check.error:.1e}, rounding explains {check.rounding:.1e}".replace(
+        "e-0", "e-"
+    )
 
 
 def verdict(checks: list[Check], reason: str | None) -> Parity:
@@ -159,7 +163,9 @@ class Examiner:
         sources = dict(_inputs(self._problem.spec.network.layers, "x"))
         checks = []
         for layer in layers:
-            before, after = (np.stack([d[name] for d in draws]) for name in (sources[layer.name], f"{layer.name}.output"))
+            before, after = (
+                np.stack([d[name] for d in draws]) for name in (sources[layer.name], f"{layer.name}.output")
+            )
             checks += _dropout_checks(layer, before, after)
         return checks
 
@@ -180,7 +186,13 @@ def _dropout_checks(layer: Layer, before: Array, after: Array) -> list[Check]:
         # Bernstein's bound, which also holds for a rare outcome among few values.
         allowed = DROPOUT_SIGMAS * sqrt(chance * (1 - chance) * hits.size) + DROPOUT_SIGMAS**2 / 3
         error, count = abs(float(hits.sum()) - chance * hits.size), max(hits.size, 1)
-        return Check(quantity, layer.position, f"layer {layer.position} dropout {quantity}", error / count, allowed / count)
+        return Check(
+            quantity,
+            layer.position,
+            f"layer {layer.position} dropout {quantity}",
+            error / count,
+            allowed / count,
+        )
 
     scale = float(np.abs(after[kept] / before[kept] * keep - 1).max(initial=0))
     twice = live[0] & live[1]
@@ -195,7 +207,12 @@ def first_loss_checks(losses: list[float], reference: Reference) -> list[Check]:
     expected = reference.first_losses
     values, rounding = expected.values["loss"], expected.rounding["loss"]
     return [
-        _check("loss", np.array(loss), Expected({"loss": value}, {"loss": bound}), f"update {step} of an unbroken run")
+        _check(
+            "loss",
+            np.array(loss),
+            Expected({"loss": value}, {"loss": bound}),
+            f"update {step} of an unbroken run",
+        )
         for step, (loss, value, bound) in enumerate(zip(losses, values, rounding, strict=False), 1)
     ]
 

@@ -90,7 +90,9 @@ class Scope:
         if name not in FUNCTIONS:
             if name in (*self.variables, *self.unknowns, *self.constants):
                 raise InputError(f"{name!r} is not a function; write {name} alone, or {name} * (...)")
-            raise InputError(f"unknown function {name!r}; {nearest({'ln': 'log'}.get(name, name), FUNCTIONS)}")
+            raise InputError(
+                f"unknown function {name!r}; {nearest({'ln': 'log'}.get(name, name), FUNCTIONS)}"
+            )
         if len(arguments) != 1:
             raise InputError(f"{name} takes one argument, not {len(arguments)}")
         return (name, *arguments)
@@ -106,7 +108,9 @@ class Scope:
 
     def _name(self, name: str) -> Formula:
         # Python's parser normalises names, so that µ and μ are one.
-        known = {normalize("NFKC", known): known for known in (*self.variables, *self.unknowns, *self.constants)}
+        known = {
+            normalize("NFKC", known): known for known in (*self.variables, *self.unknowns, *self.constants)
+        }
         if name in known:
             name = known[name]
             return ("number", self.constants[name]) if name in self.constants else ("name", name)

@@ -113,7 +113,10 @@ class _EquationBuilder(_Builder):
 
     def residuals(self, term: Term, rows: slice) -> list[Value]:
         if not term.periodic:
-            return [self.value(formula, rows if len(self.equation.terms) > 1 else None) for formula in term.residuals]
+            return [
+                self.value(formula, rows if len(self.equation.terms) > 1 else None)
+                for formula in term.residuals
+            ]
         middle = (rows.start + rows.stop) // 2
         low, high = slice(rows.start, middle), slice(middle, rows.stop)
         return [self.value(formula, low) - self.value(formula, high) for formula in term.residuals]
@@ -131,7 +134,9 @@ def loss_program(spec: Spec) -> Program:
     if spec.equation:
         return Program({"loss": _EquationBuilder(spec, spec.equation).loss()})
     builder = _Builder(spec, training=True)
-    return Program({"loss": builder.forward(builder.x).apply(spec.loss, builder.graph.input("y", batched=True))})
+    return Program(
+        {"loss": builder.forward(builder.x).apply(spec.loss, builder.graph.input("y", batched=True))}
+    )
 
 
 def conditions_program(spec: Spec) -> Program:

@@ -80,7 +80,9 @@ class SelfScaled:
         self._piled = 0
 
     def times(self, vector: Array) -> Array:
-        return self._scale * (self._dense @ vector + (self._right[: self._piled] @ vector) @ self._left[: self._piled])
+        return self._scale * (
+            self._dense @ vector + (self._right[: self._piled] @ vector) @ self._left[: self._piled]
+        )
 
     def update(self, step: float, direction: Array, before: Array, after: Array) -> Array:
         s, y, product = step * direction, after - before, self.times(after)
@@ -150,5 +152,7 @@ class QuasiNewton:
 
     def set_state(self, state: Arrays) -> None:
         self.x, self.stalled = state["x"].copy(), bool(state["stalled"])
-        self._here = (float(state["loss"]), state["gradient"], state["direction"]) if "loss" in state else None
+        self._here = (
+            (float(state["loss"]), state["gradient"], state["direction"]) if "loss" in state else None
+        )
         self._hessian.set_state(state)

@@ -62,6 +62,7 @@ class Parity:
     status: Literal["ok", "mismatch", "unchecked"] = "unchecked"
     reason: str | None = None
     checks: list[Check] = field(default_factory=list)
+    seconds: float | None = None  # spent on this cell's checks
 
 
 @dataclass

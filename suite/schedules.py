@@ -43,7 +43,9 @@ class Schedule:
         self.batch = self.stage.batch or rows
         self.full_batches, leftover = divmod(rows, self.batch)
         self.per_epoch = self.full_batches + bool(leftover)
-        self._order = lru_cache(2)(lambda epoch: generator(problem.seed, "batches", number, epoch).permutation(rows))
+        self._order = lru_cache(2)(
+            lambda epoch: generator(problem.seed, "batches", number, epoch).permutation(rows)
+        )
 
     @property
     def first_short_step(self) -> int | None:

@@ -161,7 +161,9 @@ class Elu(Table):
 
 
 class Plain(Table):
-    type: Literal["global_avg_pool2d", "flatten", "relu", "tanh", "sigmoid", "gelu", "silu", "softplus", "sin"]
+    type: Literal[
+        "global_avg_pool2d", "flatten", "relu", "tanh", "sigmoid", "gelu", "silu", "softplus", "sin"
+    ]
 
 
 class Residual(Table):

@@ -33,16 +33,24 @@ class Scorer:
         """What the exported file should compute. Scaling and transforms are applied apart from its graph."""
         problem = self._problem
         scaled = problem.input_scaling.apply(x) if problem.input_scaling else x
-        y = in_chunks(self._adapter.predict, scaled.astype(np.float32), problem.spec.network).astype(np.float64)
+        y = in_chunks(self._adapter.predict, scaled.astype(np.float32), problem.spec.network).astype(
+            np.float64
+        )
         if equation := problem.spec.equation:
             values = solution(equation, list(x.astype(np.float64).T), list(y.T), np)
             return np.stack([values[name] for name in equation.unknowns], axis=1)
-        return y * problem.output_scaling.deviation + problem.output_scaling.mean if problem.output_scaling else y
+        return (
+            y * problem.output_scaling.deviation + problem.output_scaling.mean
+            if problem.output_scaling
+            else y
+        )
 
     def residuals(self, weights: Arrays, points: Array) -> Array:
         """One column for each of the equation's residuals."""
         evaluate = self._runtime.evaluator(self._residuals, weights)
-        columns = in_chunks(lambda x: np.hstack(list(evaluate(x).values())), points, self._problem.spec.network)
+        columns = in_chunks(
+            lambda x: np.hstack(list(evaluate(x).values())), points, self._problem.spec.network
+        )
         return columns.astype(np.float64)
 
     def condition_loss(self, weights: Arrays) -> float:
@@ -60,7 +68,9 @@ class Scorer:
         """Of the adapter as it stands, which must hold `weights`."""
         problem, metrics = self._problem, {}
         if problem.test.y.size:
-            predicted = in_chunks(lambda x: self.predict(problem.inputs(x)), problem.test.x, problem.spec.network)
+            predicted = in_chunks(
+                lambda x: self.predict(problem.inputs(x)), problem.test.x, problem.spec.network
+            )
             score = class_metrics if problem.spec.loss == "cross_entropy" else value_metrics
             metrics = score(predicted, problem.test.y)
         if problem.spec.equation and with_residual:
@@ -71,7 +81,10 @@ class Scorer:
 
 def class_metrics(logits: Array, labels: Array) -> dict[str, float]:
     losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]
-    return {"accuracy": float(np.mean(logits.argmax(axis=1) == labels)), "cross_entropy": float(losses.mean())}
+    return {
+        "accuracy": float(np.mean(logits.argmax(axis=1) == labels)),
+        "cross_entropy": float(losses.mean()),
+    }
 
 
 def value_metrics(predicted: Array, true: Array) -> dict[str, float]:

@@ -23,7 +23,12 @@ _RIVALS = {
     "reference": ("exact",),
 }
 _DISTRIBUTIONS = {"normal", "uniform", "even", "constant", "truncated_normal"}
-_SHORT_KEYS = {"batch": "train.batch", "lr": "train.lr", "points": "equation.points", "samples": "data.samples"}
+_SHORT_KEYS = {
+    "batch": "train.batch",
+    "lr": "train.lr",
+    "points": "equation.points",
+    "samples": "data.samples",
+}
 
 
 def default_suite() -> list[str]:
@@ -51,7 +56,9 @@ def find(source: str | Path, beside: Path = Path()) -> Path:
 def read(path: Path, extended_by: tuple[Path, ...] = ()) -> Tables:
     """The file's tables, merged into those of what it extends."""
     if path.resolve() in extended_by or len(extended_by) > MAX_EXTENDS:
-        raise InputError(f"{path}: extends: the specs extend each other in a circle, or over {MAX_EXTENDS} deep")
+        raise InputError(
+            f"{path}: extends: the specs extend each other in a circle, or over {MAX_EXTENDS} deep"
+        )
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path}: too large for a spec; the limit is {MAX_BYTES:,} bytes")

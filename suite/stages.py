@@ -56,7 +56,9 @@ def _check_fit(stage: Stage, key: str, network: Network, rows: int) -> None:
             f"{8 * network.size**2 / 2**30:,.1f} GiB; the limit is 1 GiB. Use lbfgs, or a smaller network"
         )
     if stage.searches_line and any(layer.p for layer in network.of_type("dropout")):
-        raise InputError(f"{key}.optimizer: {stage.optimizer} needs the same loss twice, which dropout prevents")
+        raise InputError(
+            f"{key}.optimizer: {stage.optimizer} needs the same loss twice, which dropout prevents"
+        )
     if (held := batch * sum(prod(layer.out_shape) for layer in network)) > MAX_ACTIVATIONS:
         raise InputError(
             f"{key}: one step over {batch:,} rows holds {held:,} values; the limit is {MAX_ACTIVATIONS:,}. "

@@ -84,7 +84,9 @@ class Stepper:
         if self.step >= self.stage.steps:
             self.restart()
         start, self.step = self.step, self.step + count
-        return sum(timed(self.adapter.run, plan) for plan in self.schedule.plans(start, count, full_only=True))
+        return sum(
+            timed(self.adapter.run, plan) for plan in self.schedule.plans(start, count, full_only=True)
+        )
 
     def _time_iteration(self) -> float:
         # A search that has stalled does no work, and its steps would look free.

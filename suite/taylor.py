@@ -96,7 +96,9 @@ class Taylor:
             case "mul":
                 return _total([(weight, d(a, left) * d(b, right)) for weight, left, right in _splits(orders)])
             case "div":
-                lower = [(weight, d(node, left) * d(b, right)) for weight, left, right in _splits(orders) if right]
+                lower = [
+                    (weight, d(node, left) * d(b, right)) for weight, left, right in _splits(orders) if right
+                ]
                 return (d(a, orders) - _total(lower)) / b
             case "linear" | "matmul":
                 inner = d(a, orders)
@@ -107,4 +109,6 @@ class Taylor:
                 return linear_op(node.op, d(a, orders), *node.args[1:], attrs=node.attrs)
         assert isinstance(a, Node)
         slope, first = SLOPES[node.op](a, node), orders[:1]
-        return _total([(weight, d(slope, left) * d(a, first + right)) for weight, left, right in _splits(orders[1:])])
+        return _total(
+            [(weight, d(slope, left) * d(a, first + right)) for weight, left, right in _splits(orders[1:])]
+        )

@@ -12,7 +12,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from stepmark.suite.adapter import Adapter
+from stepmark.suite.adapter import LONGEST_PLAN, Adapter
 from stepmark.suite.errors import Diverged, InputError
 from stepmark.suite.files import replacing
 from stepmark.suite.problem import Problem, generator
@@ -29,7 +29,9 @@ CANDIDATES_PER_POINT = 8
 def check_finite(losses: Array, steps_before: int) -> None:
     if not (finite := np.isfinite(losses)).all():
         first = int(finite.argmin())
-        raise Diverged(steps_before + first + 1, f"the loss became {'NaN' if np.isnan(losses[first]) else 'infinite'}")
+        raise Diverged(
+            steps_before + first + 1, f"the loss became {'NaN' if np.isnan(losses[first]) else 'infinite'}"
+        )
 
 
 @dataclass
@@ -59,7 +61,7 @@ class Training:
         scorer: Scorer,
         checkpoint: Path | None = None,
         checkpoint_every: int | None = None,
-        on_progress: Callable[[Progress], None] = lambda _: None,
+        on_progress: Callable[[Progress | None], None] = lambda _: None,  # None: only a sign of life
     ) -> None:
         self._problem, self._spec, self._adapter, self._scorer = problem, problem.spec, adapter, scorer
         self._checkpoint, self._on_progress = checkpoint, on_progress
@@ -89,7 +91,12 @@ class Training:
         metrics = self._scorer.metrics(weights)
         if not all(map(isfinite, metrics.values())):
             raise Diverged(self._spec.steps, "the predictions stopped being finite")
-        return Trained({name: weights[name] for name in self._problem.weights}, metrics, self._record, self._compile_seconds)
+        return Trained(
+            {name: weights[name] for name in self._problem.weights},
+            metrics,
+            self._record,
+            self._compile_seconds,
+        )
 
     def _run_stage(self, stepper: Stepper, start: int) -> Arrays:
         record, stage = self._record, stepper.stage
@@ -100,7 +107,9 @@ class Training:
         while stepper.step < stage.steps:
             redraw_every = stage.redraw_every or stage.steps
             pauses = [every - record.step % every for every in (self._curve_every, self._checkpoint_every)]
-            count = min(*pauses, redraw_every - stepper.step % redraw_every, stage.steps - stepper.step)
+            count = min(
+                *pauses, LONGEST_PLAN, redraw_every - stepper.step % redraw_every, stage.steps - stepper.step
+            )
             started = perf_counter()
             losses = stepper.advance(count)
             check_finite(losses, record.step)
@@ -111,6 +120,8 @@ class Training:
             self._losses.extend(losses.tolist())
             if record.step % self._curve_every == 0 or record.step == self._spec.steps:
                 self._report(stepper)
+            else:
+                self._on_progress(None)
             if record.step % self._checkpoint_every == 0 and record.step < self._spec.steps:
                 self._save(stepper)
                 if stepper.step < stage.steps:
@@ -125,7 +136,9 @@ class Training:
     def _reseed(self, stepper: Stepper) -> None:
         """Not every framework can save its generator, so each checkpoint starts a stream of its own."""
         if self._spec.network.of_type("dropout"):
-            self._adapter.reseed(int(generator(self._problem.seed, "dropout", self._record.step).integers(1, 2**31)))
+            self._adapter.reseed(
+                int(generator(self._problem.seed, "dropout", self._record.step).integers(1, 2**31))
+            )
             stepper.warm_up()
 
     def _redraw(self, stepper: Stepper) -> None:
@@ -141,9 +154,14 @@ class Training:
         def squares(points: Array) -> Array:
             return self._scorer.residuals(state, points) ** 2 @ term.weights
 
-        score = squares(self._scorer.fresh_points(many, "judging")).mean() + self._scorer.condition_loss(state)
+        score = squares(self._scorer.fresh_points(many, "judging")).mean() + self._scorer.condition_loss(
+            state
+        )
         if score < self._record.best_score:
-            self._record.best_score, self._best = float(score), {name: state[name] for name in self._problem.weights}
+            self._record.best_score, self._best = (
+                float(score),
+                {name: state[name] for name in self._problem.weights},
+            )
         if stepper.step == stepper.stage.steps:
             stepper.set_state(state | self._best, stepper.step)
             self._record.best_score, self._best = inf, {}
@@ -184,7 +202,9 @@ class Training:
             with np.load(self._checkpoint) as file:
                 saved = dict(file)
         except (OSError, ValueError, EOFError, BadZipFile) as error:
-            raise InputError(f"{self._checkpoint}: damaged ({error}); delete it to train from the start") from None
+            raise InputError(
+                f"{self._checkpoint}: damaged ({error}); delete it to train from the start"
+            ) from None
         record = json.loads(saved["record"].item())
         self._record = Record(**record | {"history": [Progress(**point) for point in record["history"]]})
         self._points, self._losses = saved.get("points", self._points), saved["losses"].tolist()

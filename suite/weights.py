@@ -47,7 +47,9 @@ def initial_weights(network: Network, random: np.random.Generator) -> Arrays:
             if layer.type in ("linear", "conv2d"):
                 outputs, inputs, *kernel = layer.parameters[f"{layer.name}.weight"]
                 initialiser = network.init if name.endswith("weight") else network.bias_init
-                values = sample(_sized(initialiser, inputs * prod(kernel), outputs * prod(kernel)), shape, random)
+                values = sample(
+                    _sized(initialiser, inputs * prod(kernel), outputs * prod(kernel)), shape, random
+                )
             else:
                 values = np.full(shape, name.endswith(("weight", "running_var")))
             weights[name] = values.astype(np.float32)

@@ -33,8 +33,13 @@ def save_weights(problem: Problem, weights: Arrays, path: Path) -> None:
     spec = problem.spec
     metadata = {"format": "1", "model": spec.name, "spec_hash": spec.hash, "seed": str(problem.seed)}
     if isinstance(spec.data, StoredData):
-        metadata |= {"inputs": json.dumps(spec.data.input_names), "outputs": json.dumps(spec.data.output_names)}
-    arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in _stored(problem, weights).items()}
+        metadata |= {
+            "inputs": json.dumps(spec.data.input_names),
+            "outputs": json.dumps(spec.data.output_names),
+        }
+    arrays = {
+        name: np.ascontiguousarray(array, np.float32) for name, array in _stored(problem, weights).items()
+    }
     with replacing(path) as draft:
         draft.write_bytes(save(arrays, metadata))
 
@@ -57,5 +62,7 @@ def with_weights(problem: Problem, path: Path) -> Problem:
     if missing := [name for name in expected if name not in found]:
         raise InputError(f"{path}: lacks {', '.join(missing[:5])}, which {problem.spec.name} needs")
     found = {name: array.astype(np.float32) for name, array in found.items()}
-    scalings = {name: Scaling(found[f"{name}.mean"], found[f"{name}.deviation"]) for name in _scalings(problem)}
+    scalings = {
+        name: Scaling(found[f"{name}.mean"], found[f"{name}.deviation"]) for name in _scalings(problem)
+    }
     return replace(problem, weights={name: found[name] for name in problem.weights}, **scalings)  # type: ignore[arg-type]

@@ -59,6 +59,7 @@ class Compiled(Trainer):
 
         self._loss_and_gradients = loss_and_gradients
         self._steps, self._gradient = cache(self._steps_graph), cache(self._gradient_graph)
+        self._probe = cache(lambda: self._prober(ms.jit))
 
     def _steps_graph(self, stage: Stage, count: int) -> Callable[..., Tensor]:
         loss_and_gradients, update = self._loss_and_gradients, self._update
@@ -115,4 +116,4 @@ class Compiled(Trainer):
         return to_numpy(self._network(Tensor(x), None)[0])
 
     def probe(self, rows: Array | None) -> Arrays:
-        return self._probe_with(lambda function: function, rows)
+        return self._probe()(rows)

@@ -60,6 +60,6 @@ class Eager(Trainer):
 
     def probe(self, rows: Array | None) -> Arrays:
         if self._spec.equation:
-            return self._probe_with(lambda function: function, rows)
+            return self._prober()(rows)
         x, _ = self._batch(row_numbers(rows))
         return {name: to_numpy(y) for name, y in self._cells.outputs(self._spec.network.layers, x).items()}

@@ -93,7 +93,9 @@ def _frozen_batch_norm(eps: float, momentum: float, rank: int) -> Op:
     shape, floor = (1, -1) + (1,) * (rank - 1), constant(eps)
 
     def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return (x - mean.reshape(shape)) * (weight / ops.sqrt(variance + floor)).reshape(shape) + bias.reshape(shape)
+        return (x - mean.reshape(shape)) * (weight / ops.sqrt(variance + floor)).reshape(
+            shape
+        ) + bias.reshape(shape)
 
     return batch_norm
 
@@ -162,7 +164,10 @@ _NAMES = {
 }
 RULES: dict[str, Rule] = {
     **ARITHMETIC,
-    **{name: f"ops.{name}({{0}})" for name in ("sin", "cos", "tan", "sinh", "cosh", "exp", "log", "sqrt", "abs")},
+    **{
+        name: f"ops.{name}({{0}})"
+        for name in ("sin", "cos", "tan", "sinh", "cosh", "exp", "log", "sqrt", "abs")
+    },
     "tanh": Tanh,
     "relu": ops.ReLU,
     "sigmoid": ops.Sigmoid,

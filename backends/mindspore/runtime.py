@@ -46,7 +46,9 @@ def _use_gpu(tf32: bool) -> None:
         (ops.constant([1.0]) + 1).asnumpy()
     except (RuntimeError, ValueError) as error:
         cause = " ".join(str(error).split()).partition(" ---")[0][:200]
-        raise Unsupported(f"MindSpore can't use a GPU here; its GPU target needs CUDA 11.1 or 11.6 ({cause})") from error
+        raise Unsupported(
+            f"MindSpore can't use a GPU here; its GPU target needs CUDA 11.1 or 11.6 ({cause})"
+        ) from error
 
 
 class MindSpore:
@@ -72,7 +74,9 @@ class MindSpore:
 
     def evaluator(self, program: Program, weights: Arrays) -> Callable[[Array], Arrays]:
         graph, tensors = _graph(program), [Tensor(weights[name]) for name in program.inputs[1:]]
-        return lambda x: dict(zip(program.outputs, map(ops.to_numpy, graph(Tensor(x), *tensors)), strict=True))
+        return lambda x: dict(
+            zip(program.outputs, map(ops.to_numpy, graph(Tensor(x), *tensors)), strict=True)
+        )
 
     def export(self, program: Program, weights: Arrays, x: Array, path: Path) -> dict[str, str]:
         # The exporter refuses many characters in a path, so it writes into the worker's own folder.

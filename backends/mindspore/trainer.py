@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from mindspore import Parameter, Tensor
+from mindspore.ops import assign
 
 from stepmark.backends.mindspore import ops, updates
 from stepmark.backends.mindspore.ops import to_numpy
@@ -21,7 +22,8 @@ def variable(name: str, value: Array, trained: bool = False) -> Parameter:
 
 
 def fill(parameter: Parameter, value: Array) -> None:
-    parameter.set_data(Tensor(np.array(value, np.float32)))
+    """In place: a graph that has run goes on using the old memory after `set_data`."""
+    assign(parameter, Tensor(np.array(value, np.float32)))
 
 
 def row_numbers(rows: Array | None) -> Tensor | None:
@@ -48,8 +50,12 @@ class Trainer:
         y = data.y.astype(np.int32) if self._spec.loss == "cross_entropy" else data.y
         self._y = self._x if self._spec.equation else variable("y", y)
         self.choices: Choices = {"optimizer": updates.NOTE}
-        formulas = [f for term in self._spec.equation.terms for f in term.residuals] if self._spec.equation else []
-        if network.of_type("tanh") or any(part[0] == "tanh" for formula in formulas for part in parts(formula)):
+        formulas = (
+            [f for term in self._spec.equation.terms for f in term.residuals] if self._spec.equation else []
+        )
+        if network.of_type("tanh") or any(
+            part[0] == "tanh" for formula in formulas for part in parts(formula)
+        ):
             self.choices["tanh"] = ops.TANH_NOTE
 
     def _bound(self, program: Program) -> Callable[[Tensor, Tensor], Any]:
@@ -71,7 +77,9 @@ class Trainer:
     def begin(self, stage: Stage) -> None:
         if stage not in self._stages:
             shapes = self._spec.network.parameters
-            slots = variables({f"{name}.{slot}": shape for name, shape in shapes.items() for slot in stage.slots})
+            slots = variables(
+                {f"{name}.{slot}": shape for name, shape in shapes.items() for slot in stage.slots}
+            )
             by_slot = {slot: [slots[f"{name}.{slot}"] for name in shapes] for slot in stage.slots}
             self._stages[stage] = slots, updates.updater(stage, self._weights, by_slot)
         self._stage = stage
@@ -87,7 +95,14 @@ class Trainer:
     def set_points(self, points: Array) -> None:
         fill(self._x, points)
 
-    def _probe_with(self, wrap: Callable[[Any], Any], rows: Array | None) -> Arrays:
+    def _prober(
+        self, wrap: Callable[[Any], Any] = lambda function: function
+    ) -> Callable[[Array | None], Arrays]:
         program = probe_program(self._spec)
-        found = wrap(self._bound(program))(*self._batch(row_numbers(rows)))
-        return dict(zip(program.outputs, map(to_numpy, found), strict=True))
+        function = wrap(self._bound(program))
+
+        def probe(rows: Array | None) -> Arrays:
+            found = function(*self._batch(row_numbers(rows)))
+            return dict(zip(program.outputs, map(to_numpy, found), strict=True))
+
+        return probe

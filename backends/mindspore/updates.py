@@ -24,7 +24,12 @@ def updater(stage: Stage, weights: Sequence[Parameter], slots: Mapping[str, Sequ
     beta1, beta2 = map(constant, stage.betas)
     first = tuple(slots.get("exp_avg") or slots.get("momentum_buffer", ()))
     second = tuple(slots.get("exp_avg_sq", ()))
-    adam, descend, with_momentum, assign = ops.Adam(), ops.ApplyGradientDescent(), ops.ApplyMomentum(), ops.Assign()
+    adam, descend, with_momentum, assign = (
+        ops.Adam(),
+        ops.ApplyGradientDescent(),
+        ops.ApplyMomentum(),
+        ops.Assign(),
+    )
     weights, count = tuple(weights), len(weights)
 
     def update(gradients: Sequence[Tensor], size: Tensor, eps: Tensor, shrink: Tensor) -> Tensor:

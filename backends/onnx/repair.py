@@ -32,7 +32,10 @@ def repair(
             if output.name != name:
                 graph.node.append(helper.make_node("Identity", [output.name], [name]))
                 output.name = name
-    changed = [_free_batch(graph.input[0], in_shape), *(_free_batch(y, [widths[y.name]]) for y in graph.output)]
+    changed = [
+        _free_batch(graph.input[0], in_shape),
+        *(_free_batch(y, [widths[y.name]]) for y in graph.output),
+    ]
     if any(changed):
         repairs.append("freed the batch axis")
         del graph.value_info[:]

@@ -35,7 +35,9 @@ def _session(model: bytes | Path, setup: Setup) -> onnxruntime.InferenceSession:
 
 def describe(setup: Setup) -> tuple[str, str]:
     """ONNX Runtime's version, and the provider that really runs when the setup's device is asked for."""
-    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 13]> g (float[1] x) => (float[1] y) {y = Neg(x)}')
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 13]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
+    )
     return onnxruntime.__version__, _session(model.SerializeToString(), setup).get_providers()[0]
 
 
@@ -46,7 +48,10 @@ def finish(path: Path, stand_ins: Mapping[str, str], expected: Expectation, setu
     repairs = repair(model, expected.x.shape[1:], widths, stand_ins)
     onnx.save(model, path)
     onnx.checker.check_model(model, full_check=True)
-    session, sizes = _session(path, setup), sorted({*(size for size in BATCH_SIZES if size < len(expected.x)), len(expected.x)})
+    session, sizes = (
+        _session(path, setup),
+        sorted({*(size for size in BATCH_SIZES if size < len(expected.x)), len(expected.x)}),
+    )
     errors = []
     for size in sizes:
         for name, found in zip(widths, session.run(list(widths), {"x": expected.x[:size]}), strict=True):
@@ -58,7 +63,9 @@ def finish(path: Path, stand_ins: Mapping[str, str], expected: Expectation, setu
     # TF32 keeps 10 bits of 23.
     if error > (tolerance := 1e-2 if setup.tf32 and setup.device == "gpu" else TOLERANCE):
         record.status = "mismatch"
-        record.reason = f"{name} is off by {error:.1e} of its scale at batch size {size}; the limit is {tolerance:.0e}"
+        record.reason = (
+            f"{name} is off by {error:.1e} of its scale at batch size {size}; the limit is {tolerance:.0e}"
+        )
     elif setup.device == "gpu" and record.provider != CUDA:
         record.reason = "verified on the CPU: ONNX Runtime could not use its CUDA provider"
     return record
@@ -67,7 +74,9 @@ def finish(path: Path, stand_ins: Mapping[str, str], expected: Expectation, setu
 def _error(found: Array, wanted: Array, scale: Array | float) -> float:
     if found.shape != wanted.shape:
         return np.inf
-    return float(np.nan_to_num(np.abs(found - wanted) / np.maximum(scale, 1e-30), nan=np.inf, posinf=np.inf).max())
+    return float(
+        np.nan_to_num(np.abs(found - wanted) / np.maximum(scale, 1e-30), nan=np.inf, posinf=np.inf).max()
+    )
 
 
 def first_missing_layer(path: Path, x: Array, layers: Arrays, setup: Setup) -> str | None:
@@ -89,4 +98,7 @@ def first_missing_layer(path: Path, x: Array, layers: Arrays, setup: Setup) -> s
 def time_inference(path: Path, batches: list[Array], setup: Setup) -> list[Inference]:
     session = _session(path, setup)
     provider = session.get_providers()[0]
-    return [Inference("onnxruntime", provider, len(x), latencies(partial(session.run, None, {"x": x}))) for x in batches]
+    return [
+        Inference("onnxruntime", provider, len(x), latencies(partial(session.run, None, {"x": x})))
+        for x in batches
+    ]

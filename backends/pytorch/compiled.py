@@ -66,9 +66,16 @@ class Compiled:
             self._model["y"] = torch.from_numpy(data.y).to(device)
         rows = max(map(spec.rows_per_step, range(len(spec.stages))))
         for layer in spec.network.of_type("dropout"):
-            self._model |= {f"{layer.name}.mask": zeros(rows, *layer.in_shape), "native_dropout": zeros(()) + 1}
+            self._model |= {
+                f"{layer.name}.mask": zeros(rows, *layer.in_shape),
+                "native_dropout": zeros(()) + 1,
+            }
 
-        graph = "the whole step, by Inductor" if self._fused else "none: the library's own kernels are faster here"
+        graph = (
+            "the whole step, by Inductor"
+            if self._fused
+            else "none: the library's own kernels are faster here"
+        )
         self.choices: Choices = {"graph": graph, "flat_parameters": True, "channels_last": self._images}
         if self._on_gpu:
             self.choices |= {"cuda_graph": True, "steps_per_call": self.steps_per_call}
@@ -86,7 +93,10 @@ class Compiled:
 
         def call(t: Tensors, rows: Tensor | None) -> tuple[Tensor, ...]:
             parts = t["parameters"].split([prod(shape) for shape in self._shapes.values()])
-            t = t | {name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)}
+            t = t | {
+                name: part.view(shape)
+                for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+            }
             if rows is not None:
                 t |= {name: t[name].index_select(0, rows) for name in ("x", "y")}
             if self._images:
@@ -126,14 +136,21 @@ class Compiled:
             own |= {slot: zeros(size) for slot in stage.slots}
             if stage.batch:
                 own["rows"] = zeros(lines, stage.batch, dtype=torch.int64)
-            self._stages[stage] = self._model | ({"gradient": zeros(1 + size)} if stage.searches_line else own)
+            self._stages[stage] = self._model | (
+                {"gradient": zeros(1 + size)} if stage.searches_line else own
+            )
         self._stage, self._t = stage, self._stages[stage]
 
     def run(self, plan: Plan) -> Array:
         t, stage, losses = self._t, self._stage, []
         batch = None if plan.rows is None else plan.rows.shape[1]
         # A short batch comes once an epoch, which would not repay a second compilation.
-        call = partial(self._call, (stage, batch), partial(self._step, stage, batch), self._fused and batch == stage.batch)
+        call = partial(
+            self._call,
+            (stage, batch),
+            partial(self._step, stage, batch),
+            self._fused and batch == stage.batch,
+        )
         terms, lines = update_terms(stage, plan), len(t["losses"])
         for start in range(0, len(terms), lines):
             count = min(lines, len(terms) - start)
@@ -141,7 +158,9 @@ class Compiled:
             if plan.rows is not None:
                 fill(t["rows"][:count, :batch], plan.rows[start : start + count])
             t["line"].zero_()
-            for repeats, calls in zip((self.steps_per_call, 1), divmod(count, self.steps_per_call), strict=True):
+            for repeats, calls in zip(
+                (self.steps_per_call, 1), divmod(count, self.steps_per_call), strict=True
+            ):
                 step = call(repeats) if calls else None
                 for _ in range(calls):
                     step()  # type: ignore[misc]

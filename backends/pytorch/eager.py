@@ -16,7 +16,9 @@ from stepmark.suite.spec import Array, Arrays, Equation, Formula, Stage
 from stepmark.suite.weights import unflatten
 
 OPTIMIZERS: dict[str, Callable[[Iterable[Tensor], Stage], torch.optim.Optimizer]] = {
-    "sgd": lambda p, s: torch.optim.SGD(p, s.lr, s.momentum, weight_decay=s.weight_decay, nesterov=s.nesterov),
+    "sgd": lambda p, s: torch.optim.SGD(
+        p, s.lr, s.momentum, weight_decay=s.weight_decay, nesterov=s.nesterov
+    ),
     "adam": lambda p, s: torch.optim.Adam(p, s.lr, s.betas, s.eps, s.weight_decay),
     "adamw": lambda p, s: torch.optim.AdamW(p, s.lr, s.betas, s.eps, s.weight_decay),
 }
@@ -50,12 +52,14 @@ class Eager:
     def run(self, plan: Plan) -> Array:
         optimizer, losses = self._optimizer, []
         (group,) = optimizer.param_groups
-        batches = [None] * len(plan.rates) if plan.rows is None else torch.from_numpy(plan.rows).to(self._device)
+        batches = (
+            [None] * len(plan.rates) if plan.rows is None else torch.from_numpy(plan.rows).to(self._device)
+        )
         # The optimizer would not decay a weight that an equation's loss happens not to depend on.
         keep_zeros = bool(self._spec.equation and self._stage.weight_decay)
         for parameter in group["params"] if keep_zeros else ():
             parameter.grad = torch.zeros_like(parameter)
-        for group["lr"], rows in zip(plan.rates.tolist(), batches, strict=True):  # noqa: B020
+        for group["lr"], rows in zip(plan.rates.tolist(), batches, strict=True):
             optimizer.zero_grad(set_to_none=not keep_zeros)
             loss = self._loss(rows)
             loss.backward()
@@ -72,7 +76,9 @@ class Eager:
     def _equation_loss(self, equation: Equation) -> Tensor:
         losses = []
         for term, points in zip(equation.terms, self._points, strict=True):
-            for weight, residual in zip(term.weights, self._formulas(equation, term.residuals, points), strict=True):
+            for weight, residual in zip(
+                term.weights, self._formulas(equation, term.residuals, points), strict=True
+            ):
                 loss = (torch.sub(*residual.chunk(2)) if term.periodic else residual).square().mean()
                 losses.append(loss if weight == 1 else weight * loss)
         return sum(losses[1:], losses[0])
@@ -87,7 +93,9 @@ class Eager:
                     return torch.zeros_like(value)
                 if value not in slopes:
                     ones = torch.ones_like(value)
-                    (slope,) = torch.autograd.grad(value, points, ones, create_graph=True, materialize_grads=True)
+                    (slope,) = torch.autograd.grad(
+                        value, points, ones, create_graph=True, materialize_grads=True
+                    )
                     slopes[value] = _columns(slope)
                 value = slopes[value][equation.variables.index(variable)]
             return value
@@ -105,7 +113,11 @@ class Eager:
 
     def _slots(self) -> dict[str, Tensor]:
         parameters = self._modules.parameters.items()
-        return {f"{name}.{slot}": self._optimizer.state[p][slot] for name, p in parameters for slot in self._stage.slots}
+        return {
+            f"{name}.{slot}": self._optimizer.state[p][slot]
+            for name, p in parameters
+            for slot in self._stage.slots
+        }
 
     def get_state(self) -> Arrays:
         return {name: to_numpy(tensor) for name, tensor in (self._modules.tensors | self._slots()).items()}
@@ -121,12 +133,15 @@ class Eager:
         assert self._spec.equation
         self._x = torch.tensor(points, device=self._device)
         self._points = [
-            self._x[rows].requires_grad_(any(map(order, term.residuals))) for term, rows in self._spec.equation.spans
+            self._x[rows].requires_grad_(any(map(order, term.residuals)))
+            for term, rows in self._spec.equation.spans
         ]
 
     def set_masks(self, masks: Arrays | None) -> None:
         for layer in self._spec.network.of_type("dropout"):
-            self._modules.layers[layer.name].mask = masks and torch.tensor(masks[layer.name], device=self._device)
+            self._modules.layers[layer.name].mask = masks and torch.tensor(
+                masks[layer.name], device=self._device
+            )
 
     def reseed(self, seed: int) -> None:
         torch.manual_seed(seed)

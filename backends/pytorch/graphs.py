@@ -20,7 +20,9 @@ def require_compiler(device: torch.device) -> None:
     names = (os.environ[variable],) if variable in os.environ else usual
     if not any(map(shutil.which, names)):
         language = "C++" if device.type == "cpu" else "C"
-        raise Unsupported(f"compiling needs a {language} compiler, and {names[0]} was not found; install it or set {variable}")
+        raise Unsupported(
+            f"compiling needs a {language} compiler, and {names[0]} was not found; install it or set {variable}"
+        )
 
 
 def compiled(function: Callable[[Tensors], None], tensors: Tensors) -> Call:

@@ -82,7 +82,9 @@ class Modules:
             for inner in layer.layers:
                 module.append(self.layers[inner.name])
             self.layers[layer.name] = module
-        self.network = nn.Sequential(*(self.layers[layer.name] for layer in spec.network.layers)).to(device, dtype)
+        self.network = nn.Sequential(*(self.layers[layer.name] for layer in spec.network.layers)).to(
+            device, dtype
+        )
         self.parameters = {name: self._tensor(name) for name in spec.network.parameters}
         self.tensors = self.parameters | {name: self._tensor(name) for name in spec.network.statistics}
 

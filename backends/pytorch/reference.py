@@ -45,7 +45,9 @@ def _updated(stage: Stage, step: int, state: Arrays, gradients: Arrays) -> Array
         slots = {slot: torch.tensor(state[f"{name}.{slot}"], dtype=torch.float64) for slot in stage.slots}
         optimizer.state[tensor] = slots | {"step": torch.tensor(float(step), dtype=torch.float64)}
     optimizer.step()
-    slots = {f"{name}.{slot}": optimizer.state[tensors[name]][slot] for name in tensors for slot in stage.slots}
+    slots = {
+        f"{name}.{slot}": optimizer.state[tensors[name]][slot] for name in tensors for slot in stage.slots
+    }
     return {name: tensor.numpy() for name, tensor in (tensors | slots).items()}
 
 
@@ -73,15 +75,25 @@ class _Trajectory:
         self._least_widening = min(self._least_widening, widening)
         if stage.searches_line:
             kept = [name for name in exact.values if name not in self._spec.network.statistics]
-            return Update(number, step, rows, state, Expected({name: exact.values[name] for name in kept}, exact.rounding))
+            return Update(
+                number,
+                step,
+                rows,
+                state,
+                Expected({name: exact.values[name] for name in kept}, exact.rounding),
+            )
         gradients, slack = self._gradients(exact.values), self._gradients(exact.rounding)
-        slack = {name: slack[name] + 4 * ROUNDOFF * stage.weight_decay * np.abs(state[name]) for name in slack}
+        slack = {
+            name: slack[name] + 4 * ROUNDOFF * stage.weight_decay * np.abs(state[name]) for name in slack
+        }
         after, *extremes = (
             _updated(stage, step, state, {name: gradients[name] + sign * slack[name] for name in gradients})
             for sign in (0, 1, -1)
         )
         # Stored as float32, a beta near 1 leaves few digits in 1 - beta.
-        coarseness = ROUNDOFF * (16 + (0 if stage.optimizer == "sgd" else sum(1 / (1 - b) for b in stage.betas)))
+        coarseness = ROUNDOFF * (
+            16 + (0 if stage.optimizer == "sgd" else sum(1 / (1 - b) for b in stage.betas))
+        )
         rounding = {}
         for name, value in after.items():
             change = np.abs(value - state[name] if name in gradients else value)
@@ -105,7 +117,10 @@ class _Trajectory:
         for step in [0] if stage.searches_line else sorted({step for step in steps if step < stage.steps}):
             update = self.update(number, step, state, schedule.rows(step))
             # Past this point the reference itself has diverged, and there is nothing to agree with.
-            if not all(np.abs(v).max() < 1e30 for v in (*update.after.values.values(), *update.after.rounding.values())):
+            if not all(
+                np.abs(v).max() < 1e30
+                for v in (*update.after.values.values(), *update.after.rounding.values())
+            ):
                 break
             updates.append(update)
             state = self._next_state(state, state, update.after.values)
@@ -117,7 +132,10 @@ class _Trajectory:
         """A large batch always holds a near tie, which could hide a fault. One of few rows, repeated, may not."""
         random = generator(self._problem.seed, "rows without ties")
         network = self._spec.network
-        distinct = min(batch, 4 if any(layer.in_shape[1:] in ((), (1, 1)) for layer in network.of_type("batch_norm")) else 1)
+        distinct = min(
+            batch,
+            4 if any(layer.in_shape[1:] in ((), (1, 1)) for layer in network.of_type("batch_norm")) else 1,
+        )
         for _ in range(8):
             rows = random.choice(len(self._problem.train.x), distinct, replace=False)
             if self._pass(last.before, rows)[1] <= 1:
@@ -166,7 +184,9 @@ def reference(problem: Problem) -> Reference | None:
 
 def probes(problem: Problem, before: Arrays, rows: Array | None) -> Expected:
     passes = Passes(problem)
-    return passes.expect(partial(passes.training, before, rows, True), len(problem.train.x if rows is None else rows))[0]
+    return passes.expect(
+        partial(passes.training, before, rows, True), len(problem.train.x if rows is None else rows)
+    )[0]
 
 
 def formulas(problem: Problem, named: dict[object, Formula], x: Array) -> dict[object, Array]:
@@ -175,5 +195,7 @@ def formulas(problem: Problem, named: dict[object, Formula], x: Array) -> dict[o
     modules = Modules(problem.spec, "cpu", torch.float64)
     for name, tensor in modules.tensors.items():
         fill(tensor, problem.weights[name])
-    values = formula_values(problem.spec.equation, modules.network, list(named.values()), torch.tensor(x).double())
+    values = formula_values(
+        problem.spec.equation, modules.network, list(named.values()), torch.tensor(x).double()
+    )
     return dict(zip(named, map(to_numpy, values), strict=True))

@@ -31,7 +31,9 @@ TIE_WIDTH = 4
 TIE_MARGIN = 3
 
 
-def formula_values(equation: Equation, network: Callable[[Tensor], Tensor], formulas: list[Formula], points: Tensor) -> list[Tensor]:
+def formula_values(
+    equation: Equation, network: Callable[[Tensor], Tensor], formulas: list[Formula], points: Tensor
+) -> list[Tensor]:
     """By nested autograd, one variable at a time."""
     point = [column.detach().requires_grad_() for column in points.split(1, dim=1)]
 
@@ -66,10 +68,14 @@ class _Ties:
         number, self._next = self._next, self._next + 1
         exact = self.seen[number]
         if not self._tip:
-            self.widths[number] = max(self.widths[number], TIE_WIDTH * float((x.detach() - exact).abs().max()))
+            self.widths[number] = max(
+                self.widths[number], TIE_WIDTH * float((x.detach() - exact).abs().max())
+            )
         shift = self._tip * self.widths[number]
         if layer and layer.type == "max_pool2d":
-            rows, columns = (torch.arange(size) % kernel for size, kernel in zip(x.shape[2:], layer.kernel, strict=True))
+            rows, columns = (
+                torch.arange(size) % kernel for size, kernel in zip(x.shape[2:], layer.kernel, strict=True)
+            )
             ranks = rows[:, None] * layer.kernel[1] + columns
             window = (layer.kernel, layer.stride, layer.padding)
             _, chosen = functional.max_pool2d(exact + shift * ranks.double(), *window, return_indices=True)
@@ -85,7 +91,9 @@ class Passes:
         self._random = generator(problem.seed, "rounding")
         self._ties: _Ties | None = None
         network, masks = self._spec.network, dropout_masks(problem)
-        kinks = network.of_type("relu", "leaky_relu", "max_pool2d") + [e for e in network.of_type("elu") if e.alpha != 1]
+        kinks = network.of_type("relu", "leaky_relu", "max_pool2d") + [
+            e for e in network.of_type("elu") if e.alpha != 1
+        ]
         self._has_kinks = bool(kinks) or self._spec.loss == "mae"
         self._modules = {dtype: Modules(self._spec, "cpu", dtype) for dtype in (torch.float64, torch.float32)}
         for dtype, modules in self._modules.items():
@@ -103,7 +111,9 @@ class Passes:
         def moved(array: Array) -> Array:
             if dtype == torch.float64:
                 return array
-            return array * (1 + 4 * ROUNDOFF * (self._random.random(array.shape, np.float32) - 0.5).astype(np.float64))
+            return array * (
+                1 + 4 * ROUNDOFF * (self._random.random(array.shape, np.float32) - 0.5).astype(np.float64)
+            )
 
         modules = self._modules[dtype]
         for name, tensor in modules.tensors.items():
@@ -153,7 +163,10 @@ class Passes:
 
         def strays(tip: int) -> dict[str, float]:
             ties.replay(tip)
-            return {name: float(np.abs(value - exact[name]).max()) for name, value in compute(torch.float32).items()}
+            return {
+                name: float(np.abs(value - exact[name]).max())
+                for name, value in compute(torch.float32).items()
+            }
 
         samples = [strays(0) for _ in range(self._samples)]
         tipped = [strays(tip) for tip in (1, -1) if self._has_kinks]

@@ -1,0 +1,3 @@
+from stepmark.cli import main
+
+main()

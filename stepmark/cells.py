@@ -1,0 +1,121 @@
+"""One cell, from the parent's side: its worker, its clock, and its record."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from stepmark.backends.launch import open_session
+from stepmark.backends.worker import Remote, WorkerError, WorkerTimeout
+from stepmark.checking import Judge
+from stepmark.folders import cell_file
+from stepmark.services import SILENCE_SECONDS, Services
+from stepmark.suite.adapter import Setup
+from stepmark.suite.errors import Diverged, Unsupported
+from stepmark.suite.exports import Expectation, expectation, inference_batches, sample_inputs
+from stepmark.suite.problem import Problem
+from stepmark.suite.results import Cell, Progress
+from stepmark.suite.weights_file import save_weights
+
+
+class CellRun:
+    """Whatever goes wrong in a method ends up in the cell's status, and costs no other cell."""
+
+    def __init__(self, services: Services, cell: Cell, folder: Path | None) -> None:
+        assert cell.threads
+        self.cell, self._options, self._folder = cell, services.options, folder
+        self._setup = Setup(cell.backend, cell.mode, cell.device, cell.threads, self._options.tf32)
+        if folder:
+            cell.log = cell_file(cell, "logs", ".log")
+        self._worker = services.start(self._setup, log=folder and folder / str(cell.log))
+        self._seconds_left = self._options.timeout
+        self._session: Remote
+
+    @contextmanager
+    def _guarded(self, doing: str) -> Iterator[None]:
+        cell = self.cell
+        try:
+            yield
+        except Unsupported as error:
+            cell.status, cell.reason = "unsupported", str(error)
+        except Diverged as error:
+            cell.status, cell.reason, cell.diverged_at_step = "failed", str(error), error.args[0]
+        except WorkerTimeout:
+            limit = self._options.timeout or SILENCE_SECONDS
+            cell.status, cell.reason = (
+                "timeout",
+                f"ran out of time ({limit:g} s) while {doing}; --timeout sets the limit",
+            )
+        except WorkerError as error:
+            cell.status, cell.reason = "failed", f"while {doing}: {error}"
+
+    def _clocked(self, function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+        """Only the time that the cell's own worker is busy counts against --timeout."""
+        started = monotonic()
+        try:
+            return function(*arguments, timeout=self._seconds_left, **settings)
+        finally:
+            if self._seconds_left is not None:
+                self._seconds_left = max(0.0, self._seconds_left - (monotonic() - started))
+
+    def _call(self, method: str, *arguments: Any, **settings: Any) -> Any:
+        return self._clocked(self._session.call, method, *arguments, **settings)
+
+    def start(self) -> None:
+        with self._guarded("starting"):
+            started = self._clocked(self._worker.call, "stepmark.backends.session:start", self._setup)
+            self.cell.versions, self.cell.device_name = started
+
+    def check(self, problem: Problem, judge: Judge, thorough: bool = False) -> None:
+        cell = self.cell
+        with self._guarded("building the step"):
+            self._session = self._clocked(open_session, self._worker, problem, self._setup)
+            facts = self._call("warm_up")
+            cell.choices, cell.compile_seconds = facts.choices, facts.compile_seconds
+            cell.first_losses = self._call("first_losses")
+        if cell.status == "ok":
+            with self._guarded("checking parity"):
+                started = monotonic()
+                cell.parity = judge.judge(self._call, self._setup, cell.first_losses, thorough)
+                cell.parity.seconds = monotonic() - started
+
+    def time(self) -> None:
+        cell = self.cell
+        with self._guarded("timing"):
+            self._call("reset_peak_memory")
+            cell.step_seconds, cell.steps_per_block = self._call("step_times")
+            cell.peak_memory_bytes = self._call("peak_memory")
+            cell.peak_device_memory_bytes = self._call("peak_device_memory")
+
+    def train(self, problem: Problem, on_progress: Callable[[Progress | None], None]) -> Expectation | None:
+        """Returns what the trained model gives, for its export to be held against."""
+        assert self._folder
+        cell, spec = self.cell, problem.spec
+        checkpoint = self.checkpoint(self._folder, cell)
+        if not self._options.resume:
+            checkpoint.unlink(missing_ok=True)
+        with self._guarded("training"):
+            trained = self._call("train", checkpoint, self._options.checkpoint_every, on_event=on_progress)
+            x = sample_inputs(problem)
+            expected = expectation(problem, x, self._call("predict", x))
+            cell.picture = self._call("picture", trained.weights)
+            if self._options.inference:
+                cell.inference = self._call("time_inference", trained.weights, inference_batches(x))
+            weights = cell_file(cell, "weights", ".safetensors")
+            save_weights(problem, trained.weights, self._folder / weights)
+            cell.weights, cell.metrics, cell.history = weights, trained.metrics, trained.record.history
+            cell.train_seconds, cell.seconds_to_target = (
+                trained.record.seconds,
+                trained.record.seconds_to_target,
+            )
+            cell.target_met = spec.meets_target(trained.metrics) if spec.target else None
+            return expected
+        return None
+
+    @staticmethod
+    def checkpoint(folder: Path, cell: Cell) -> Path:
+        return (folder / cell_file(cell, "checkpoints", f"-{cell.spec_hash}.npz")).absolute()
+
+    def close(self) -> None:
+        self._worker.close()

@@ -1,0 +1,226 @@
+"""The command line. Heavy modules are imported inside the commands, so that help and `list` answer at once."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Exit, Option
+
+from stepmark import __version__, flags
+from stepmark.gate.command import gate
+from stepmark.suite.errors import ExitCode, InputError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+SomeSpecs = Annotated[list[str], Argument(metavar="SPEC...", help="Reference models' names or .toml files.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"stepmark {__version__}")
+        raise Exit
+
+
+@app.callback()
+def _stepmark(
+    version: Annotated[bool, Option("--version", callback=_version, help="Show the version.")] = False,
+) -> None:
+    """Write a model once; train, compare, time and export it under PyTorch and MindSpore."""
+
+
+@app.command()
+def run(
+    specs: flags.Specs = None,
+    backend: flags.Backends = None,
+    mode: flags.Modes = None,
+    device: flags.Devices = None,
+    threads: flags.Threads = None,
+    seeds: flags.Seeds = 1,
+    full: flags.Full = False,
+    sweep: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=V1,V2", help="Run once for each value.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Default: a new folder under results/.")] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Finish the run in --out, or else the latest one.")
+    ] = False,
+    timeout: flags.Timeout = None,
+    checkpoint_every: Annotated[
+        int | None, Option(min=1, metavar="STEPS", help="Default: a tenth of them.")
+    ] = None,
+    inference: Annotated[bool, Option(help="Time the forward pass and the ONNX file.")] = True,
+    tf32: Annotated[
+        bool, Option("--tf32", help="Let a GPU round to TF32. Parity is then unchecked.")
+    ] = False,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Run the Ith of N parts.")] = None,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on a Dask scheduler's workers.")
+    ] = None,
+    python: flags.Pythons = None,
+    data_dir: flags.DataDir = None,
+) -> None:
+    """Check parity, train, time, export, verify and report. With no SPEC, the reference suite."""
+    from stepmark import config, folders, sweeps
+    from stepmark.commands.run import run
+    from stepmark.options import Options
+    from stepmark.suite.loading import load_specs
+
+    command = folders.without_place(sys.argv[1:])
+    if (
+        resume
+        and command == ["run"]
+        and (stored := folders.stored_command(out := out or folders.latest())) != command
+    ):
+        sys.argv[1:] = [*stored, "--resume", "--out", str(out)]
+        app(prog_name="stepmark")
+    options = Options(
+        *map(flags.names, (backend, mode, device)),
+        threads=threads,
+        seeds=seeds,
+        timeout=timeout,
+        out=out,
+        resume=resume,
+        checkpoint_every=checkpoint_every,
+        tf32=tf32,
+        inference=inference,
+        shard=sweeps.shard(shard) if shard else None,
+        cluster=cluster,
+        pythons=config.interpreters(python or ()),
+        command=command,
+    )
+    raise Exit(
+        run(
+            load_specs(specs or (), full=full, data_dir=data_dir, variants=sweeps.variants(sweep or ())),
+            options,
+        )
+    )
+
+
+@app.command("list")
+def list_models() -> None:
+    """The reference models."""
+    from stepmark.suite import spec_files
+
+    default = spec_files.default_suite()
+    for name in spec_files.reference_models():
+        description = spec_files.read(spec_files.find(name))["description"]
+        print(f"{name:<14}{description}{'' if name in default else ' (not in the default suite)'}")
+
+
+@app.command()
+def check(specs: SomeSpecs, full: flags.Full = False, data_dir: flags.DataDir = None) -> None:
+    """Validate specs and their data; print layers, shapes and parameter counts."""
+    from stepmark.commands.check import check
+    from stepmark.suite.loading import load_specs
+
+    check(load_specs(specs, full=full, data_dir=data_dir))
+
+
+@app.command()
+def parity(
+    specs: flags.Specs = None,
+    backend: flags.Backends = None,
+    mode: flags.Modes = None,
+    device: flags.Devices = None,
+    threads: flags.Threads = None,
+    seeds: flags.Seeds = 1,
+    full: flags.Full = False,
+    weights: flags.Weights = None,
+    timeout: flags.Timeout = None,
+    python: flags.Pythons = None,
+    data_dir: flags.DataDir = None,
+) -> None:
+    """Hold each backend against the float64 reference, in detail."""
+    from stepmark import config
+    from stepmark.commands.parity import parity
+    from stepmark.options import Options
+    from stepmark.suite.loading import load_specs
+
+    backends, modes, devices = map(flags.names, (backend, mode, device))
+    options = Options(
+        backends, modes, devices, threads, seeds, timeout, pythons=config.interpreters(python or ())
+    )
+    raise Exit(parity(load_specs(specs or (), full=full, data_dir=data_dir), options, weights))
+
+
+@app.command()
+def export(
+    spec: Annotated[str, Argument(metavar="SPEC", help="A reference model's name or a .toml file.")],
+    backend: Annotated[str, Option(metavar="NAME", help="Whose exporter writes the file.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The .onnx file to write.")],
+    weights: flags.Weights = None,
+    outputs: Annotated[
+        str | None, Option(metavar="NAMES", help="For an equation, such as u,u_x,residual.")
+    ] = None,
+    full: flags.Full = False,
+    python: flags.Pythons = None,
+    data_dir: flags.DataDir = None,
+) -> None:
+    """Write one verified ONNX file. Trains first, unless given weights."""
+    from stepmark import config
+    from stepmark.commands.export import export
+    from stepmark.options import Options
+    from stepmark.suite.loading import load_spec
+
+    options = Options(
+        (backend,), devices=("cpu",), inference=False, pythons=config.interpreters(python or ())
+    )
+    raise Exit(
+        export(load_spec(spec, full=full, data_dir=data_dir), options, out, weights, flags.names(outputs))
+    )
+
+
+app.command()(gate)
+
+
+@app.command()
+def report(
+    results: Annotated[
+        list[Path], Argument(metavar="RESULTS...", help="results.json files, or their folders.")
+    ],
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Default: beside a single file, or else report/.")
+    ] = None,
+) -> None:
+    """Make reports from saved results. Shards are merged, and repeated runs compared."""
+    from stepmark.commands.report import report
+
+    report(results, out)
+
+
+@app.command()
+def doctor(python: flags.Pythons = None, data_dir: flags.DataDir = None) -> None:
+    """Which backends, devices, compilers and data sets work here, and the fix for each that doesn't."""
+    from stepmark import config
+    from stepmark.commands.doctor import doctor
+    from stepmark.options import Options
+
+    doctor(Options(pythons=config.interpreters(python or ())), data_dir)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a spec, for editors."""
+    import json
+
+    from stepmark.suite.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=1))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="stepmark")
+    except InputError as error:
+        print(f"stepmark: {error}", file=sys.stderr)
+        sys.exit(ExitCode.BAD_INPUT)
+    except OSError as error:
+        print(
+            f"stepmark: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}",
+            file=sys.stderr,
+        )
+        sys.exit(ExitCode.CRASHED)

@@ -1,0 +1,94 @@
+"""stepmark doctor"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from stepmark.backends.launch import open_session
+from stepmark.backends.registry import backend_names
+from stepmark.backends.worker import WorkerError
+from stepmark.exporting import RUNNING
+from stepmark.options import Options
+from stepmark.services import Services
+from stepmark.suite import machine
+from stepmark.suite.adapter import DEVICES, Setup
+from stepmark.suite.datasets import DATASETS, find_dataset, how_to_supply
+from stepmark.suite.drawing import draw
+from stepmark.suite.errors import Unsupported
+from stepmark.suite.files import cache_folder
+from stepmark.suite.loading import load_spec
+from stepmark.suite.spec_files import default_suite
+
+Finding = tuple[str, bool, str]
+
+
+def _finding(what: str, look: Callable[[], str]) -> Finding:
+    try:
+        return what, True, look()
+    except (Unsupported, WorkerError) as error:
+        return what, False, str(error)
+
+
+def _backend(services: Services, name: str, device: str) -> list[Finding]:
+    """Makes a real eager step. Compiling would take long, so for that mode it only builds the adapter."""
+    problem = draw(load_spec(default_suite()[0]), 0)
+    with services.start(Setup(name, "eager", device, 1)) as worker:
+
+        def eager() -> str:
+            facts = open_session(worker, problem, Setup(name, "eager", device, 1)).call("warm_up")
+            versions = ", ".join(f"{package} {version}" for package, version in facts.versions.items())
+            return f"{versions}; {facts.device_name or services.options.python(name)}"
+
+        def compiled() -> str:
+            open_session(worker, problem, Setup(name, "compiled", device, 1))
+            return "has what it needs to compile"
+
+        findings = [_finding(f"{name} on the {device.upper()}", eager)]
+        return findings + ([_finding("  compiled", compiled)] if findings[0][1] else [])
+
+
+def _onnx_runtime(services: Services, device: str) -> list[Finding]:
+    def look() -> str:
+        runner = services.onnx_runtime(device, 1)
+        try:
+            version, provider = runner.call(f"{RUNNING}:describe", runner.setup)
+        except WorkerError as error:
+            raise Unsupported(f"{error}; install one of stepmark's extras, such as `{device}`") from None
+        if device == "gpu" and provider.startswith("CPU"):
+            raise Unsupported(
+                f"{version} falls back to the CPU. It needs a GPU, the CUDA that it was built for, and "
+                "onnxruntime-gpu in place of onnxruntime: install stepmark's `gpu` extra"
+            )
+        return f"{version}, {provider}"
+
+    return [_finding(f"ONNX Runtime on the {device.upper()}", look)]
+
+
+def doctor(options: Options, data_dir: Path | None) -> None:
+    console, (_, facts) = Console(highlight=False, markup=False), machine.describe()
+    console.print(
+        f"{facts.processor}, {facts.cores} usable cores, {facts.memory_bytes / 2**30:.0f} GiB; {facts.system}"
+    )
+    console.print(f"Cache: {cache_folder()}\n")
+    with Services(options) as services:
+        looks = [partial(_backend, services, name, device) for name in backend_names() for device in DEVICES]
+        looks += [partial(_onnx_runtime, services, device) for device in DEVICES]
+        findings = [finding for future in list(map(services.meanwhile, looks)) for finding in future.result()]
+    for name in DATASETS:
+        place = find_dataset(name, data_dir)
+        findings.append(
+            (name, bool(place), str(place or f"will be downloaded when it is needed. {how_to_supply(name)}"))
+        )
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for _ in range(3):
+        table.add_column(overflow="fold")
+    for what, works, detail in findings:
+        table.add_row(what, Text("ok", "green") if works else Text("no", "yellow"), Text(detail))
+    console.print(table)
+    console.print(
+        "\nA backend can have an interpreter of its own: --python BACKEND=PATH, or [tool.stepmark.python]."
+    )

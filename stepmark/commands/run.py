@@ -1,0 +1,35 @@
+"""stepmark run"""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from stepmark import folders, selection
+from stepmark.options import Options
+from stepmark.progress import Terminal
+from stepmark.runner import run_into
+from stepmark.suite.errors import ExitCode, InputError
+from stepmark.suite.spec import Spec
+
+
+def run(specs: Sequence[Spec], options: Options) -> ExitCode:
+    console = Console(highlight=False, markup=False, emoji=False)
+    selection.asked_slots(options)
+    with folders.claimed(options.out, options.resume) as folder:
+        try:
+            with Terminal(console) as terminal:
+                results = run_into(folder, specs, options, terminal)
+        except (KeyboardInterrupt, OSError):
+            hint = f"The finished cells are in {folder}. To go on: stepmark run --resume --out {folder}"
+            Console(stderr=True).print(hint, markup=False, highlight=False, soft_wrap=True)
+            raise
+        from stepmark.reports.terminal import print_summary
+        from stepmark.reports.write import write_reports
+
+        console.print()
+        print_summary(results, console)
+        write_reports([(folder.name, results)], folder)
+    console.print(f"\nReport: {folder / 'report.html'}", soft_wrap=True)
+    if missing := selection.absent(results.cells, options):
+        raise InputError("\n".join(missing))
+    return selection.exit_code(results.cells, options)

@@ -1,0 +1,189 @@
+"""The cells of one spec and seed. They share their data and their reference, and are compared with each other."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Protocol
+
+from stepmark import exporting
+from stepmark.backends.launch import choose_threads
+from stepmark.backends.worker import WorkerError
+from stepmark.cells import CellRun
+from stepmark.checking import Judge
+from stepmark.folders import cell_file
+from stepmark.selection import Slot
+from stepmark.services import Service, Services
+from stepmark.suite.drawing import draw
+from stepmark.suite.errors import Unsupported
+from stepmark.suite.exports import Expectation, inference_batches, sample_inputs
+from stepmark.suite.machine import describe
+from stepmark.suite.problem import Problem
+from stepmark.suite.results import Cell, Onnx, Progress
+from stepmark.suite.spec import Spec
+from stepmark.suite.weights_file import with_weights
+
+UNFINISHED = "the run ended before this cell did; `stepmark run --resume` finishes it"
+
+
+class Listener(Protocol):
+    def working(self, cell: Cell, doing: str) -> None: ...
+
+    def progress(self, cell: Cell, steps: int, point: Progress | None) -> None: ...
+
+    def finished(self, cell: Cell) -> None: ...
+
+    def exported(self, cell: Cell) -> None: ...
+
+
+def blank_cell(spec: Spec, seed: int, slot: Slot, threads: int | None) -> Cell:
+    threads = choose_threads(spec, slot.backend, slot.mode, threads)
+    return Cell(spec.name, dict(spec.variant), *slot, seed, spec.hash, describe()[0], threads)
+
+
+def _is_final(cell: Cell) -> bool:
+    return cell.status == "ok" or bool(cell.diverged_at_step)
+
+
+class Group:
+    """`prepare` and `export` are untimed and may overlap with another group's. The rest runs alone."""
+
+    def __init__(
+        self,
+        services: Services,
+        spec: Spec,
+        seed: int,
+        slots: Sequence[Slot],
+        folder: Path,
+        earlier: Mapping[Any, Cell],
+        keep: Callable[[Cell], None],
+        listener: Listener,
+    ) -> None:
+        self._services, self._spec, self._seed, self._folder = services, spec, seed, folder
+        self._keep, self._listener = keep, listener
+        self._cells: list[Cell] = []
+        self._due: list[Cell] = []
+        for slot in slots:
+            cell = blank_cell(spec, seed, slot, services.options.threads)
+            before = earlier.get(cell.key)
+            if before and _is_final(before):
+                self._cells.append(before)
+                continue
+            # Other threads would round differently from the checkpoint's.
+            cell.threads = before.threads if before else cell.threads
+            self._cells.append(cell)
+            self._due.append(cell)
+        self._runs: dict[Any, CellRun] = {}
+        self._preparing: list[Future[Any]] = []
+        self._expected: dict[Any, Expectation] = {}
+        self._exports: list[tuple[Cell, Future[Onnx]]] = []
+        self._problem: Problem
+
+    @property
+    def is_done(self) -> bool:
+        return not self._due and not self._unexported()
+
+    def _awaits_export(self, cell: Cell) -> bool:
+        return bool(cell.weights) and cell.onnx is None and self._services.options.export
+
+    def _unexported(self) -> list[Cell]:
+        return [cell for cell in self._cells if self._awaits_export(cell)]
+
+    def prepare(self) -> None:
+        self._runs = {cell.key: CellRun(self._services, cell, self._folder) for cell in self._due}
+        self._preparing = [self._services.meanwhile(run.start) for run in self._runs.values()]
+        self._preparing.append(self._services.meanwhile(self._draw))
+
+    def _draw(self) -> None:
+        self._problem = draw(self._spec, self._seed)
+        if self._due:
+            self._judge = Judge(self._services, self._problem)
+
+    def wait(self) -> None:
+        for future in self._preparing:
+            future.result()
+
+    def measure(self) -> None:
+        self.wait()
+        for _, both in groupby(self._cells, key=lambda cell: (cell.backend, cell.device)):
+            modes = list(both)
+            for cell in modes:
+                if run := self._runs.get(cell.key):
+                    self._measure(run, trains=cell is modes[-1])
+            # Eager trains where compiled could not. Its worker has slept until now.
+            stand_in = modes[0]
+            if modes[-1].status != "ok" and stand_in.status == "ok" and not stand_in.weights:
+                if run := self._runs.get(stand_in.key):
+                    self._train(run)
+                    self._finish(stand_in)
+            for cell in modes:
+                if run := self._runs.pop(cell.key, None):
+                    run.close()
+
+    def _measure(self, run: CellRun, trains: bool) -> None:
+        cell = run.cell
+        steps: list[tuple[str, Callable[[], None]]] = [
+            ("compiling and checking parity", partial(run.check, self._problem, self._judge)),
+            ("timing", run.time),
+        ]
+        for doing, step in steps:
+            if cell.status == "ok":
+                self._listener.working(cell, doing)
+                step()
+        if trains and cell.status == "ok":
+            self._train(run)
+        self._finish(cell)
+
+    def _train(self, run: CellRun) -> None:
+        cell = run.cell
+        self._listener.working(cell, "training")
+        self._keep(replace(cell, status="failed", reason=UNFINISHED))
+        if expected := run.train(self._problem, partial(self._listener.progress, cell, self._spec.steps)):
+            self._expected[cell.key] = expected
+
+    def _finish(self, cell: Cell) -> None:
+        # Until its file is verified, a trained cell must not pass for a good one.
+        self._keep(
+            replace(cell, onnx=Onnx("failed", reason=UNFINISHED)) if self._awaits_export(cell) else cell
+        )
+        if _is_final(cell):
+            CellRun.checkpoint(self._folder, cell).unlink(missing_ok=True)
+        self._listener.finished(cell)
+
+    def _runner(self, cell: Cell) -> Service:
+        return self._services.onnx_runtime(cell.device, cell.threads or 1)
+
+    def export(self) -> None:
+        self._exports = [(cell, self._services.meanwhile(self._export, cell)) for cell in self._unexported()]
+
+    def _export(self, cell: Cell) -> Onnx:
+        problem, path = (
+            with_weights(self._problem, self._folder / str(cell.weights)),
+            cell_file(cell, "onnx", ".onnx"),
+        )
+        expected = self._expected.get(cell.key)
+        record = exporting.export(
+            self._services, cell.backend, self._runner(cell), problem, self._folder / path, expected
+        )
+        return replace(record, path=None if record.status == "failed" else path)
+
+    def finish(self) -> None:
+        records = [future.result() for _, future in self._exports]
+        for (cell, _), record in zip(self._exports, records, strict=True):
+            cell.onnx = record
+            if record.status == "ok" and self._services.options.inference:
+                runner, batches = self._runner(cell), inference_batches(sample_inputs(self._problem))
+                path = (self._folder / str(record.path)).absolute()
+                try:
+                    cell.inference += runner.call(
+                        f"{exporting.RUNNING}:time_inference", path, batches, runner.setup
+                    )
+                except (WorkerError, Unsupported) as error:
+                    record.status, record.reason = "failed", f"while timing inference: {error}"
+            self._keep(cell)
+            self._listener.exported(cell)
+        with suppress(OSError):
+            (self._folder / "checkpoints").rmdir()

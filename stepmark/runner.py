@@ -1,0 +1,113 @@
+"""The main job: every spec, seed, backend, mode and device, with the results saved after each cell."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from stepmark import __version__, folders, selection
+from stepmark.groups import UNFINISHED, Group, Listener
+from stepmark.options import Options
+from stepmark.progress import Silent
+from stepmark.services import Services
+from stepmark.suite import machine
+from stepmark.suite.errors import InputError
+from stepmark.suite.results import Cell, Results
+from stepmark.suite.results_file import read_results, write_results
+from stepmark.suite.spec import Spec
+from stepmark.suite.summary import model_record
+
+Job = tuple[Spec, int]
+
+
+def jobs(specs: Sequence[Spec], options: Options) -> list[Job]:
+    """Shards share out models and seeds, so cells that are compared with each other stay together."""
+    units = list(dict.fromkeys((spec.name, seed) for spec in specs for seed in range(options.seeds)))
+    number, count = options.shard or (1, 1)
+    if not (own := set(sorted(units)[number - 1 :: count])):
+        raise InputError(
+            f"--shard {number}/{count}: selects nothing; there are {len(units)} models times seeds"
+        )
+    return [(spec, seed) for spec in specs for seed in range(options.seeds) if (spec.name, seed) in own]
+
+
+class Ledger:
+    """results.json, written anew whenever a cell changes."""
+
+    def __init__(self, folder: Path, specs: Sequence[Spec], options: Options) -> None:
+        self._path = folder / folders.RESULTS
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        resumed = options.resume and self._path.exists()
+        self.results = read_results(self._path) if resumed else Results(stepmark=__version__, created=now)
+        self.results.command = self.results.command or list(options.command)
+        self._cells = {cell.key: cell for cell in self.results.cells}
+        for spec in specs:
+            stored = {
+                cell.spec_hash
+                for cell in self._cells.values()
+                if (cell.model, cell.variant) == (spec.name, spec.variant)
+            }
+            if stored - {spec.hash}:
+                raise InputError(
+                    f"{self._path}: {spec.name} has changed since this run began; start a new run"
+                )
+            self.results.models.setdefault(spec.hash, model_record(spec))
+        self.earlier = {
+            key: replace(cell, onnx=None) if cell.onnx and cell.onnx.reason == UNFINISHED else cell
+            for key, cell in self._cells.items()
+        }
+        write_results(self.results, self._path)
+
+    def keep(self, cell: Cell) -> None:
+        self._cells[cell.key] = cell
+        if cell.machine not in self.results.machines:
+            self.results.machines.update([machine.describe()])
+        self.results.cells = list(self._cells.values())
+        write_results(self.results, self._path)
+
+
+def run_here(
+    work: Sequence[Job],
+    options: Options,
+    folder: Path,
+    earlier: Mapping[Any, Cell],
+    keep: Callable[[Cell], None],
+    listener: Listener,
+) -> None:
+    """One group's exports overlap with the next one's start. Nothing runs beside what is timed."""
+    with Services(options) as services:
+        slots = selection.slots(services)
+        groups = (Group(services, spec, seed, slots, folder, earlier, keep, listener) for spec, seed in work)
+        previous = None
+        for group in groups:
+            if group.is_done:
+                continue
+            group.prepare()
+            group.wait()
+            if previous:
+                previous.finish()
+            group.measure()
+            group.export()
+            previous = group
+        if previous:
+            previous.finish()
+
+
+def run_into(folder: Path, specs: Sequence[Spec], options: Options, listener: Listener) -> Results:
+    work = jobs(specs, options)
+    ledger = Ledger(folder, [spec for spec, _ in work], options)
+    try:
+        run_here(work, options, folder, ledger.earlier, ledger.keep, listener)
+    except InputError:
+        # A refusal must not leave an empty run in the way of the corrected command.
+        if not ledger.results.cells:
+            (folder / folders.RESULTS).unlink()
+        raise
+    return ledger.results
+
+
+def run(specs: Sequence[Spec], options: Options, listener: Listener | None = None) -> Results:
+    selection.asked_slots(options)
+    with folders.claimed(options.out, options.resume) as folder:
+        return run_into(folder, specs, options, listener or Silent())
