@@ -1,0 +1,19 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+# Test processes run side by side, and idle threads that spin would slow each other many times over.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.fixture(scope="session")
+def services():
+    """Workers that the tests of one process share, since starting a framework takes seconds."""
+    from stepmark.options import Options
+    from stepmark.services import Services
+
+    with Services(Options()) as shared:
+        yield shared
