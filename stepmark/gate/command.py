@@ -1,7 +1,6 @@
 """`stepmark gate`. Whatever is slow to import waits until the command runs."""
 
 import sys
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +42,7 @@ def gate(
     backend: flags.Backends = None,
     mode: flags.Modes = None,
     device: Annotated[str | None, Option(metavar="NAMES", help="cpu,gpu. Default: cpu.")] = None,
-    threads: flags.Threads = None,
+    threads: Annotated[int | None, Option(min=1, max=4096, help="Default: turns are taken on one.")] = None,
     seeds: flags.Seeds = 1,
     full: flags.Full = False,
     timeout: flags.Timeout = None,
@@ -52,7 +51,7 @@ def gate(
     out: Annotated[Path | None, Option(metavar="DIR", help="Default: a new folder under results/.")] = None,
 ) -> None:
     """Compare two sides and give a verdict."""
-    from stepmark import config
+    from stepmark import config, folders
     from stepmark.gate import calibration, compare
     from stepmark.gate.sessions import Selection
     from stepmark.gate.sides import Side, find_interpreter, parse_environment
@@ -64,8 +63,9 @@ def gate(
     def say(progress: str) -> None:
         typer.echo(progress, err=True)
 
-    out = out or Path("results", datetime.now().strftime("gate-%Y%m%d-%H%M%S-%f"))
-    with compare.recording(out, ["stepmark", *sys.argv[1:]]) as record:
+    # A folder that is named may be used again, and may hold the baseline.
+    claimed = folders.claimed(out, resume=out is not None)
+    with claimed as out, compare.recording(out, ["stepmark", *folders.without_place(sys.argv[1:])]) as record:
         live_base = base_ref is not None or base_python is not None or base_env
         if baseline and (live_base or time_only):
             raise InputError("--baseline stands in for the base: drop the --base-* options and --time-only")
@@ -91,7 +91,7 @@ def gate(
             min_time=min_time,
             keyword=keyword,
             time_only=time_only,
-            selection=Selection(options, full, data_dir and data_dir.absolute()),
+            selection=Selection(options, full, data_dir and data_dir.absolute(), threads or 1),
             out=out,
         )
         if not calibrate:

@@ -15,8 +15,9 @@ from typing import Any
 
 from stepmark.backends import wire
 from stepmark.backends.worker import WorkerError, WorkerTimeout
+from stepmark.gate.scheduler import make_freezable
 from stepmark.gate.sides import Side
-from stepmark.gate.turns import Player, make_freezable
+from stepmark.gate.turns import Player
 from stepmark.suite.errors import InputError, Unsupported
 
 _TEARDOWN_SECONDS = 60

@@ -23,6 +23,9 @@ from stepmark.suite.verdicts import estimate, least_pairs
 BUDGET_SECONDS = 50.0
 BUDGET_PAIRS = 12
 SIDES = ("base", "head")
+# glibc raises these limits as a process lives on. Until then, luck decides whether each step gives memory
+# back and faults it in again, which can cost a tenth of its time. These are where they end up.
+_SETTLED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
 Action = Callable[[Benchmark, Sequence[Player]], None]
 
@@ -34,7 +37,8 @@ def affordable_pairs(budget: float | None, pair_seconds: float) -> int:
 @contextmanager
 def _pair(group: Group, sides: Sequence[Side]) -> Iterator[tuple[list[Host], ThreadPoolExecutor]]:
     # The same luck with hashes on both sides cancels; new luck for each pair leaves no lasting bias.
-    shared = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(random.getrandbits(31))}
+    steady = {"PYTHONHASHSEED": str(random.getrandbits(31)), **_SETTLED_MALLOC}
+    shared = {name: os.environ.get(name, value) for name, value in steady.items()}
     hosts: dict[str, Host] = {}
     gently = False
     with ThreadPoolExecutor(len(sides)) as pool:

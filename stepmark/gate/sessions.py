@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stepmark.backends import launch
-from stepmark.backends.registry import backend_names
 from stepmark.backends.worker import Worker
 from stepmark.gate.checks import benchmark_name
+from stepmark.gate.scheduler import make_freezable
 from stepmark.gate.sides import Side
-from stepmark.gate.turns import Player, make_freezable
+from stepmark.gate.turns import Player
 from stepmark.options import Options
+from stepmark.selection import asked_slots
 from stepmark.services import SILENCE_SECONDS
-from stepmark.suite.adapter import DEVICES, MODES, Setup
+from stepmark.suite.adapter import Setup
 from stepmark.suite.drawing import draw
-from stepmark.suite.errors import InputError, nearest
 from stepmark.suite.loading import load_specs
 from stepmark.suite.problem import Problem
 from stepmark.suite.spec import Spec
@@ -41,26 +40,19 @@ class Selection:
     options: Options
     full: bool = False
     data_dir: Path | None = None
+    threads: int | None = None  # for timing; None: as `stepmark run` chooses
 
     @property
     def devices(self) -> Sequence[str]:
         return self.options.devices or ("cpu",)
 
     def entries(self, sources: Sequence[str]) -> dict[str, Entry]:
-        axes = [self.options.backends or backend_names(), self.options.modes or MODES, self.devices]
-        for kind, named, valid in zip(
-            ("backend", "mode", "device"), axes, (backend_names(), MODES, DEVICES), strict=True
-        ):
-            for name in named:
-                if name not in valid:
-                    raise InputError(f"unknown {kind} {name!r}; {nearest(name, valid)}")
+        slots = asked_slots(replace(self.options, devices=self.devices))
         entries = {}
         for spec in load_specs(sources, full=self.full, data_dir=self.data_dir):
             problem = draw(spec, 0)
-            for backend, mode, device in product(*axes):
-                setup = Setup(
-                    backend, mode, device, launch.choose_threads(spec, backend, mode, self.options.threads)
-                )
+            for backend, mode, device in slots:
+                setup = Setup(backend, mode, device, launch.choose_threads(spec, backend, mode, self.threads))
                 entry = Entry(problem, setup, launch.worker_environment(setup))
                 entries[benchmark_name(spec.name, backend, mode, device)] = entry
         return entries

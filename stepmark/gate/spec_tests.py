@@ -73,7 +73,7 @@ class SpecTests:
             self._options = Options(
                 backends, modes, devices, given.stepmark_threads, pythons=settings.interpreters()
             )
-            self._entries = Selection(self._options).entries(given.stepmark)
+            self._entries = Selection(self._options, threads=given.stepmark_threads).entries(given.stepmark)
         except InputError as error:
             raise pytest.UsageError(str(error)) from error
         # Specs alone, unless files are named too.

@@ -16,6 +16,7 @@ from stepmark.gate.sessions import Entry, Selection, Sessions
 from stepmark.gate.sides import OWN_PACKAGE, Side
 from stepmark.gate.thresholds import Thresholds
 from stepmark.options import Options
+from stepmark.runner import run
 from stepmark.suite import spec_files
 from stepmark.suite.errors import InputError, at
 from stepmark.suite.gate_results import Gate
@@ -26,8 +27,6 @@ from stepmark.suite.spec import Spec
 
 def run_in(trees: tuple[Path, Path] | None, specs: list[Spec], options: Options) -> Results:
     """In a side's own process."""
-    from stepmark.runner import run
-
     if trees:
         use_tree(*trees)
     return run(specs, options)
@@ -38,7 +37,7 @@ def _sources(side: Side, given: Sequence[str]) -> list[str | None]:
     models = side.package / "suite" / spec_files.MODELS.name
 
     def locate(source: str) -> str | None:
-        if source.isprintable() and "/" not in source and (models / f"{source}.toml").is_file():
+        if source in {path.stem for path in models.glob("*.toml")}:
             return source
         return str(path) if (path := side.locate(Path(source).expanduser())).is_file() else None
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import random
-import signal
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from math import ceil, log, prod, sqrt
-from pathlib import Path
 from statistics import stdev
 from time import perf_counter
 from typing import Any, Protocol
 
-from stepmark.backends.worker import Worker, WorkerError
+from stepmark.backends.worker import WorkerError
+from stepmark.gate import scheduler
 from stepmark.suite.gate_results import Growth
 from stepmark.suite.verdicts import Pair
 
@@ -24,13 +21,13 @@ TURN_SECONDS = 0.0015
 # A pair goes on for up to this much longer on each side, until its ratio has this standard error.
 EXTRA_SECONDS = 0.25
 STEADY = 0.005
+# Threads are slow to wake and easily disturbed, so their turns and that extra time are longer.
+THREADED_STRETCH = 5
 PROFILE_SECONDS = 0.2
 WARM_UP_SECONDS = 0.02
 # Each process takes a multiple of this many steps, so that a stall that comes this often has its true weight.
 CYCLE = 20
 LONGEST_CYCLE_SECONDS = 20.0
-LINUX = sys.platform == "linux"
-_PR_SET_PDEATHSIG = 1
 # A side waits about this long for the parent, after its clock has stopped.
 _HANDOVER_SECONDS = 0.0003
 
@@ -51,12 +48,6 @@ def blaming(side: str) -> Iterator[None]:
         raise SideError(f"{side}: {error}") from error
 
 
-def make_freezable(worker: Worker) -> None:
-    """A stopped worker can't notice that its parent was killed, unless the kernel wakes it."""
-    if LINUX:
-        worker.call("ctypes:pythonapi.prctl", _PR_SET_PDEATHSIG, int(signal.SIGCONT))
-
-
 @dataclass
 class Player:
     """One side's benchmark, ready to be timed."""
@@ -68,36 +59,22 @@ class Player:
     rounds: int | None = None  # the steps that a test asks for itself
     repeatable: bool = True  # whether it may take more than those
 
-    def signal(self, number: int) -> None:
-        if LINUX:
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, number)
-
-    def scheduled(self, threads: str = "") -> tuple[float, float]:
-        """Seconds so far on a processor, and waiting for one: of the main thread, or of "task/*/"."""
-        with suppress(OSError):
-            folder = Path(f"/proc/{self.pid}")
-            files = folder.glob(f"{threads}schedstat") if threads else [folder / "schedstat"]
-            rows = [file.read_text().split() for file in files]
-            return sum(int(row[0]) for row in rows) / 1e9, sum(int(row[1]) for row in rows) / 1e9
-        return 0.0, 0.0
-
     def turn(self, method: str, steps: int) -> Turn:
-        (ran, waited), start = self.scheduled(), perf_counter()
-        self.signal(signal.SIGCONT)
+        (_, waited), start = scheduler.thread_seconds(self.pid, self.pid), perf_counter()
+        scheduler.freeze(self.pid, False)
         with blaming(self.side):
             answer = self.callee.call(method, steps, timeout=self.timeout)
         # Thread pools spin after their work is done, and would slow the other side down.
-        self.signal(signal.SIGSTOP)
-        elapsed, after = perf_counter() - start, self.scheduled()
-        return Turn(answer, elapsed, after[0] - ran, max(after[1] - waited - _HANDOVER_SECONDS, 0))
+        scheduler.freeze(self.pid, True)
+        elapsed = perf_counter() - start
+        waited = scheduler.thread_seconds(self.pid, self.pid)[1] - waited
+        return Turn(answer, elapsed, max(waited - _HANDOVER_SECONDS, 0))
 
 
 @dataclass(frozen=True)
 class Turn:
     answer: Any
     elapsed: float  # as the parent sees it, with a test's setup
-    ran: float
     waited: float
 
 
@@ -110,51 +87,46 @@ def _round(players: Sequence[Player], method: str, steps: int) -> list[Turn]:
 def _frozen(players: Sequence[Player]) -> Iterator[None]:
     try:
         for player in players:
-            player.signal(signal.SIGSTOP)
+            scheduler.freeze(player.pid, True)
         yield
     finally:
         for player in players:
-            player.signal(signal.SIGCONT)
+            scheduler.freeze(player.pid, False)
+
+
+def _warm_up(players: Sequence[Player]) -> tuple[float, list[list[int]]]:
+    """Returns the seconds that a step takes on the slower side, and each side's `_busy_threads`."""
+    steps = 1
+    while True:
+        before = [scheduler.usage(player.pid) for player in players]
+        turns = _round(players, "time_steps", steps)
+        elapsed = max(turn.elapsed - turn.waited for turn in turns)
+        if elapsed >= WARM_UP_SECONDS / 2:
+            return elapsed / steps, list(map(_busy_threads, players, turns, before))
+        steps = ceil(steps * WARM_UP_SECONDS / max(elapsed, WARM_UP_SECONDS / 30))
+
+
+def _busy_threads(player: Player, turn: Turn, before: tuple[float, dict[int, float]]) -> list[int]:
+    """Those that did the turn's work. None if it also went to children or to short-lived threads: they would
+    inherit a single core, which would hide how well the work is spread."""
+    total, threads = scheduler.usage(player.pid)
+    ran = {thread: seconds - before[1].get(thread, 0) for thread, seconds in threads.items()}
+    awake = turn.elapsed - turn.waited
+    busy = [thread for thread in ran if ran[thread] > 0.1 * awake]
+    accounted = sum(ran[thread] for thread in busy) > 0.8 * (total - before[0])
+    return busy if accounted and ran.get(player.pid, 0) > 0.6 * awake else []
 
 
 @contextmanager
-def _on_one_core(players: Sequence[Player], wanted: bool) -> Iterator[None]:
-    """Cores differ in speed from moment to moment."""
-
-    def allow(cores: Sequence[int]) -> None:
-        for player in players:
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(player.pid, cores)
-
-    if not wanted:
-        yield
-        return
-    every = list(os.sched_getaffinity(0))
-    try:
-        allow([random.choice(every)])
-        yield
-    finally:
-        allow(every)
-
-
-def _warm_up(players: Sequence[Player]) -> tuple[float, bool]:
-    """Returns the seconds that a step takes on the slower side, and whether both work in one thread."""
+def _warm(players: Sequence[Player]) -> Iterator[tuple[float, int]]:
+    """Yields the seconds that a step takes, and by how much to stretch the timing."""
     _round(players, "time_steps", 1)
-    steps = 1
-    while True:
-        before = [player.scheduled("task/*/")[0] for player in players]
-        turns = _round(players, "time_steps", steps)
-        elapsed = max(turn.elapsed for turn in turns)
-        if elapsed >= WARM_UP_SECONDS / 2:
-            break
-        steps = ceil(steps * min(WARM_UP_SECONDS / elapsed, 30))
-    totals = [player.scheduled("task/*/")[0] - start for player, start in zip(players, before, strict=True)]
-    # One core would hide a change in how well the work is spread over threads or child processes.
-    serial = all(
-        turn.ran > 0.8 * max(total, turn.elapsed - turn.waited)
-        for turn, total in zip(turns, totals, strict=True)
-    )
-    return elapsed / steps, serial
+    step, threads = _warm_up(players)
+    with scheduler.pinned(threads):
+        if all(len(busy) == 1 for busy in threads):
+            yield step, 1
+        else:
+            yield _warm_up(players)[0], THREADED_STRETCH
 
 
 def _batch(step: float, seconds: float, turn_seconds: float) -> tuple[int, int]:
@@ -186,12 +158,11 @@ def time_pair(players: Sequence[Player], seconds: float) -> Pair:
     with _frozen(players):
         if rounds := _own_rounds(players):
             return _record([_round(players, "time_steps", 1) for _ in range(rounds)], 1)
-        step, serial = _warm_up(players)
-        rounds, steps = _batch(step, seconds / 8, TURN_SECONDS)
         played: list[list[Turn]] = []
         ratios: list[float] = []
-        with _on_one_core(players, serial):
-            while (spent := len(played) * steps * step) < seconds + EXTRA_SECONDS:
+        with _warm(players) as (step, stretch):
+            rounds, steps = _batch(step, seconds / 8, TURN_SECONDS * stretch)
+            while (spent := len(played) * steps * step) < seconds + EXTRA_SECONDS * sqrt(stretch):
                 if spent >= seconds and len(ratios) > 2 and stdev(ratios) / sqrt(len(ratios)) < STEADY:
                     break
                 played += [_round(players, "time_steps", steps) for _ in range(rounds)]
@@ -201,15 +172,14 @@ def time_pair(players: Sequence[Player], seconds: float) -> Pair:
 
 def profile_pair(players: Sequence[Player], most: int = 5) -> list[Growth]:
     """The operators or functions whose time grew most."""
-    with _frozen(players):
-        rounds, steps, serial = _own_rounds(players), 1, False
+    with _frozen(players), ExitStack() as stack:
+        rounds, steps = _own_rounds(players), 1
         if not rounds:
-            step, serial = _warm_up(players)
+            step, _ = stack.enter_context(_warm(players))
             # Starting a framework's profiler is slow, so the steps go into a few long turns.
             total = prod(_batch(step, PROFILE_SECONDS, TURN_SECONDS))
             rounds, steps = min(total, 4), ceil(total / 4)
-        with _on_one_core(players, serial):
-            played = [_round(players, "profile", steps) for _ in range(rounds)]
+        played = [_round(players, "profile", steps) for _ in range(rounds)]
     base, head = (
         sum((Counter(turn.answer) for turn in side), Counter[str]()) for side in zip(*played, strict=True)
     )
