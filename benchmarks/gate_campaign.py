@@ -55,15 +55,7 @@ def run_gate(*arguments):
     """Returns gate.json, with the seconds that the whole command took."""
     with tempfile.TemporaryDirectory() as out:
         start = time.monotonic()
-        command = [
-            sys.executable,
-            "-c",
-            "from stepmark.cli import main; main()",
-            "gate",
-            *arguments,
-            "--out",
-            out,
-        ]
+        command = [sys.executable, "-m", "stepmark", "gate", *arguments, "--out", out]
         done = subprocess.run(command, cwd=HERE, capture_output=True, text=True)
         if done.returncode not in (0, 1, 3):
             sys.exit(done.stdout + done.stderr)

@@ -4,6 +4,7 @@ import pytest
 from test_gate_pytest import commit, gate, repo, write  # noqa: F401
 
 SPEC = """
+    loss = "mse"
     [model]
     mlp = [1, {width}, {width}, 1]
     activation = "tanh"
