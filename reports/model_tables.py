@@ -47,7 +47,7 @@ def choices(benchmark: Benchmark) -> pd.DataFrame:
         made = [f"{name}: {value}" for cell in group.cells for name, value in cell.choices.items()]
         made += [f"export: {repair}" for cell in group.cells if cell.onnx for repair in cell.onnx.repairs]
         if made:
-            rows.append({"Cell": group.label, "Choices and workarounds": "; ".join(dict.fromkeys(made))})
+            rows.append({"Cell": group.label, "Choices and workarounds": " · ".join(dict.fromkeys(made))})
     return table(rows)
 
 
