@@ -53,27 +53,28 @@ def classification(net: nn.Cell, x: Array, y: Array) -> Objective:
 
 
 def bernoulli(net: nn.Cell, points: Array, _: Array) -> Objective:
-    slope = ms.grad(net)
+    with_slope = ms.value_and_grad(net)
 
     def loss(x: Tensor, ends: Tensor) -> Tensor:
-        f = net(x)
-        residual = slope(x) - 2 * f / x + ops.square(x * f)
+        f, f_x = with_slope(x)
+        residual = f_x - 2 * f / x + ops.square(x * f)
         return ops.square(residual).mean() + 10 * ops.square(net(ends) - ends).mean()
 
     return loss, np.split(points, [100])
 
 
 def burgers(net: nn.Cell, points: Array, _: Array) -> Objective:
-    slopes = ms.grad(net)
+    with_slopes = ms.value_and_grad(net)
 
     def along_x(inner: Tensor) -> Tensor:
-        return slopes(inner)[:, :1]
+        return with_slopes(inner)[1][:, :1]
 
+    # `has_aux` would save a pass, but under jit the weights' gradient then comes out wrong.
     curvatures = ms.grad(along_x)
 
     def loss(inner: Tensor, walls: Tensor, start: Tensor, u_start: Tensor) -> Tensor:
-        first = slopes(inner)
-        residual = first[:, 1:] + net(inner) * first[:, :1] - 0.01 / pi * curvatures(inner)[:, :1]
+        u, slopes = with_slopes(inner)
+        residual = slopes[:, 1:] + u * slopes[:, :1] - 0.01 / pi * curvatures(inner)[:, :1]
         conditions = ops.square(net(walls)).mean() + ops.square(net(start) - u_start).mean()
         return ops.square(residual).mean() + conditions
 
@@ -101,7 +102,7 @@ class Loop:
         net = network().set_train()
         weights = net.trainable_params()
         for parameter, array in zip(weights, problem.weights.values(), strict=True):
-            parameter.set_data(Tensor(array))
+            parameter.set_data(Tensor(array.copy()))
         loss, arrays = objective(net, rows.x, rows.y)
         optimizer = make_optimizer(weights, learning_rate=rate)
         loss_and_gradients = ms.value_and_grad(loss, None, optimizer.parameters)
@@ -124,7 +125,8 @@ class Loop:
     def restart(self) -> None:
         self.steps = 0
         for parameter, array in self.start:
-            parameter.set_data(Tensor(array))
+            ops.assign(parameter, Tensor(array.copy()))  # a graph that has run doesn't see `set_data`
+        self.last_weight.asnumpy()
 
     def shuffled(self, rows: int, batch: int) -> Iterator[Array]:
         random = np.random.default_rng(self.problem.seed)

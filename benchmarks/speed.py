@@ -5,10 +5,9 @@ python benchmarks/speed.py [--backend pytorch] [--mode compiled] [--models cnn p
 
 from dataclasses import replace
 
-from turns import Comparison, Side, measure, parser, print_comparisons, save
+from turns import Comparison, Side, cell, measure, parser, print_comparisons, save
 
-from stepmark.backends.launch import choose_threads
-from stepmark.suite.adapter import MODES, Setup
+from stepmark.suite.adapter import MODES
 from stepmark.suite.drawing import draw
 from stepmark.suite.loading import load_spec
 from stepmark.suite.machine import has_avx512
@@ -17,10 +16,6 @@ from stepmark.suite.spec_files import default_suite
 
 INSTRUCTIONS = "ONEDNN_MAX_CPU_ISA"
 CONVOLUTION_TITLE = f"mindspore compiled with {INSTRUCTIONS}=AVX2 against without"
-
-
-def cell(problem: Problem, backend: str, mode: str, device: str) -> Side:
-    return Side(Setup(backend, mode, device, choose_threads(problem.spec, backend, mode, None)))
 
 
 def against_handwritten(problem: Problem, ours: Side) -> Comparison:

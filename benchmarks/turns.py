@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepmark.backends.launch import open_session, start_worker
+from stepmark.backends.launch import choose_threads, open_session, start_worker
 from stepmark.backends.registry import BUILT_IN
 from stepmark.backends.worker import Remote, Worker
 from stepmark.reports.intervals import Ratio, time_ratio
@@ -49,6 +49,10 @@ class Side:
             trainer.call("warm_up")
         trainer.call("time_steps", 1)
         return trainer
+
+
+def cell(problem: Problem, backend: str, mode: str, device: str) -> Side:
+    return Side(Setup(backend, mode, device, choose_threads(problem.spec, backend, mode, None)))
 
 
 @dataclass
