@@ -1,11 +1,14 @@
 """The worker's side of the pipe."""
 
+import errno
 import faulthandler
 import os
+import shutil
 import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from pkgutil import resolve_name
 from queue import SimpleQueue
 from typing import IO, Any
@@ -13,6 +16,7 @@ from typing import IO, Any
 from stepmark.backends import wire
 from stepmark.suite.errors import Diverged, InputError, Unsupported
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _replies: IO[bytes] | None = None
 
 
@@ -20,6 +24,25 @@ def emit(event: Any) -> None:
     """Hands `event` to the `on_event` of the call that is being served."""
     if _replies:
         wire.send(_replies, ("event", event))
+
+
+def _leave() -> None:
+    """The parent has gone, however it went, and can't clear up. Takes any compiler along."""
+    shutil.rmtree(os.environ.get(wire.SCRATCH, ""), ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _failure(error: Exception) -> tuple[str, Any]:
+    if isinstance(error, InputError | Unsupported | Diverged):
+        return "raise", error
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        # It is no fault of this cell, and the next would fare no better.
+        return "raise", OSError(error.errno, error.strerror, error.filename)
+    if isinstance(error, MemoryError):
+        return "error", f"out of memory: {error}".removesuffix(": ")
+    with suppress(OSError):
+        traceback.print_exc()
+    return "error", f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
 
 
 def _read_requests(stream: IO[bytes], requests: "SimpleQueue[Any]") -> None:
@@ -30,8 +53,8 @@ def _read_requests(stream: IO[bytes], requests: "SimpleQueue[Any]") -> None:
         pass
     except Exception:
         traceback.print_exc()
-    # The parent has gone, however it went. Take any compiler along.
-    os.killpg(0, signal.SIGKILL)
+    finally:
+        _leave()
 
 
 def serve() -> None:
@@ -51,12 +74,11 @@ def serve() -> None:
             if keep:
                 objects.append(result)
             reply = ("result", len(objects) - 1 if keep else result)
-        except (InputError, Unsupported, Diverged) as error:
-            reply = ("raise", error)
-        except MemoryError as error:
-            reply = ("error", f"out of memory: {error}")
         except Exception as error:
-            traceback.print_exc()
-            reply = ("error", f"{type(error).__name__}: {' '.join(str(error).split())[:600]}")
-        sys.stdout.flush()
-        wire.send(_replies, reply)
+            reply = _failure(error)
+        with suppress(OSError):
+            sys.stdout.flush()
+        try:
+            wire.send(_replies, reply)
+        except BrokenPipeError:
+            _leave()

@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 from typing import IO, Any
 
+# Names the folder for a worker's temporary files, which goes when the worker does, however it ends.
+SCRATCH = "STEPMARK_SCRATCH"
+
 
 def _array(content: bytearray, dtype: str, shape: tuple[int, ...]) -> Any:
     import numpy as np

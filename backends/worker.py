@@ -19,6 +19,7 @@ import stepmark
 from stepmark.backends import wire
 
 PACKAGE = Path(stepmark.__file__).parent
+_LAST_BYTES = 1000
 
 
 class WorkerError(Exception):
@@ -30,7 +31,7 @@ class WorkerTimeout(WorkerError):
 
 
 class Worker:
-    """Calls name a function as "module:function". InputError and Unsupported come through as they are.
+    """Calls name a function as "module:function". InputError, Unsupported and a full disk come through.
 
     `package` is the folder of the stepmark that the worker runs; `environment` is added to the parent's.
     """
@@ -48,7 +49,7 @@ class Worker:
         self.log = log or Path(self._scratch.name, "worker.log")
         self.log.parent.mkdir(parents=True, exist_ok=True)
         self.patience: float | None = None  # seconds of silence during a call that count as a hang
-        self._timed_out = False
+        self._timed_out = self._killed = False
         with self.log.open("ab") as output:
             self._process = subprocess.Popen(
                 [python, "-u", str(package / "backends" / "boot.py"), str(package)],
@@ -56,7 +57,7 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=output,
                 cwd=cwd or self._scratch.name,
-                env={**os.environ, **(environment or {})},
+                env={**os.environ, **(environment or {}), wire.SCRATCH: self._scratch.name},
                 start_new_session=True,
             )
 
@@ -66,7 +67,10 @@ class Worker:
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        if self._process.poll() is None:
+            return True
+        self.kill()
+        return False
 
     def call(
         self,
@@ -130,13 +134,20 @@ class Worker:
             return WorkerError("the worker was killed (SIGKILL), as happens when memory runs out")
         if code < 0:
             return WorkerError(f"the worker crashed ({signal.Signals(-code).name})")
-        last_words = self.log.read_text(errors="replace").strip().splitlines()[-1:]
-        return WorkerError(": ".join([f"the worker exited with code {code}", *last_words]))
+        return WorkerError(": ".join([f"the worker exited with code {code}", *self._last_words()]))
+
+    def _last_words(self) -> list[str]:
+        with suppress(OSError), self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - _LAST_BYTES))
+            return log.read(_LAST_BYTES).decode(errors="replace").strip().splitlines()[-1:]
+        return []
 
     def kill(self) -> None:
         """Ends the worker and whatever it started. Safe from any thread."""
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
+        # Also when it has died, for its children's sake; but only once, since its id may then be reused.
+        if not self._killed:
+            self._killed = True
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:

@@ -1,3 +1,32 @@
 """Write a model once; train, compare, time and export it under PyTorch and MindSpore."""
 
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stepmark.api import ExitCode, Frames, InputError, Run, Spec, build_spec, load_results, load_spec, run
+
 __version__ = "0.1.0"
+__all__ = [
+    "ExitCode",
+    "Frames",
+    "InputError",
+    "Run",
+    "Spec",
+    "build_spec",
+    "load_results",
+    "load_spec",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Workers import this package too, and may have nothing but NumPy and their framework.
+    if name not in __all__:
+        raise AttributeError(f"module 'stepmark' has no attribute {name!r}")
+    from stepmark import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

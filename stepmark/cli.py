@@ -1,4 +1,4 @@
-"""The command line. Heavy modules are imported inside the commands, so that help and `list` answer at once."""
+"""The command line. Heavy modules are imported inside the commands, so help and `list` answer at once."""
 
 import signal
 import sys
@@ -69,13 +69,12 @@ def run(
     from stepmark.suite.loading import load_specs
 
     command = folders.without_place(sys.argv[1:])
-    if (
-        resume
-        and command == ["run"]
-        and (stored := folders.stored_command(out := out or folders.latest())) != command
-    ):
-        sys.argv[1:] = [*stored, "--resume", "--out", str(out)]
-        app(prog_name="stepmark")
+    if resume and not specs:
+        stored = folders.stored_command(out := out or folders.latest())
+        if command[: len(stored)] != stored:
+            # Of two values for one option the later counts, so what is given now wins.
+            sys.argv[1:] = [*stored, *command[1:], "--resume", "--out", str(out)]
+            app(prog_name="stepmark")
     options = Options(
         *map(flags.names, (backend, mode, device)),
         threads=threads,
@@ -86,9 +85,9 @@ def run(
         checkpoint_every=checkpoint_every,
         tf32=tf32,
         inference=inference,
-        shard=sweeps.shard(shard) if shard else None,
+        shard=sweeps.shard(shard) if shard is not None else None,
         cluster=cluster,
-        pythons=config.interpreters(python or ()),
+        pythons=config.interpreters_for_run(python or (), cluster),
         command=command,
     )
     raise Exit(
@@ -218,6 +217,9 @@ def main() -> None:
     except InputError as error:
         print(f"stepmark: {error}", file=sys.stderr)
         sys.exit(ExitCode.BAD_INPUT)
+    except MemoryError as error:
+        print(f"stepmark: out of memory. {error}".rstrip(), file=sys.stderr)
+        sys.exit(ExitCode.CRASHED)
     except OSError as error:
         print(
             f"stepmark: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}",

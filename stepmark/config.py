@@ -21,15 +21,17 @@ def settings() -> dict[str, Any]:
     if (path := _nearest_file()) is None:
         return {}
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {}).get("stepmark", {})
+        tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {})
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: can't be read as TOML: {error}") from None
+    if not (isinstance(tools, dict) and isinstance(table := tools.get("stepmark", {}), dict)):
+        raise InputError(f"{path}: tool.stepmark: should be a table")
     for key, value in table.items():
         if key not in KEYS:
             raise InputError(f"{path}: tool.stepmark: unknown key {key!r}; {nearest(key, KEYS)}")
         if not isinstance(value, dict):
             raise InputError(f"{path}: tool.stepmark.{key}: should be a table")
-    return table  # type: ignore[no-any-return]
+    return table
 
 
 def interpreters(flags: Sequence[str] = ()) -> dict[str, str]:
@@ -49,8 +51,21 @@ def interpreters(flags: Sequence[str] = ()) -> dict[str, str]:
             raise InputError(
                 f"an interpreter is set for {name!r}, which is no backend; {nearest(name, valid)}"
             )
-        if not (program := shutil.which(base / Path(path).expanduser() if os.sep in path else path)):
+        if not (
+            program := shutil.which((base / Path(path).expanduser()).absolute() if os.sep in path else path)
+        ):
             raise InputError(f"the interpreter for {name}, {path}, is not a program that can be run")
         # Not resolved: a virtual environment's python is a link, and is known by where that stands.
         found[name] = os.path.abspath(program)
     return found
+
+
+def interpreters_for_run(flags: Sequence[str], cluster: str | None) -> dict[str, str]:
+    """A path on this machine means nothing on a cluster, whose workers read their own settings."""
+    if cluster is None:
+        return interpreters(flags)
+    if flags:
+        raise InputError(
+            "--python: can't be used with --cluster; set [tool.stepmark.python] where the workers start"
+        )
+    return {}

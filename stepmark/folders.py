@@ -16,6 +16,7 @@ from stepmark.suite.results_file import read_results
 
 RESULTS = "results.json"
 HOME = Path("results")
+_DRAFT = "." + "[0-9a-f]" * 32 + ".*"
 
 
 def latest() -> Path:
@@ -52,6 +53,13 @@ def _new() -> Path:
     raise AssertionError
 
 
+def _sweep_drafts(folder: Path) -> None:
+    """Removes what a run that was killed had half written."""
+    for place in (".", "checkpoints", "onnx", "weights"):
+        for draft in (folder / place).glob(_DRAFT):
+            draft.unlink()
+
+
 @contextmanager
 def claimed(out: Path | None, resume: bool) -> Iterator[Path]:
     """The folder to write to, which no other run is using and whose results are not someone else's."""
@@ -69,10 +77,15 @@ def claimed(out: Path | None, resume: bool) -> Iterator[Path]:
             raise InputError(
                 f"{folder}: holds a run already; choose another --out, or add --resume to finish it"
             )
+        if (folder / RESULTS).exists():
+            _sweep_drafts(folder)
         yield folder
     finally:
         Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
+        if not out:
+            with suppress(OSError):
+                folder.rmdir()  # only the empty one of a run that was refused
 
 
 def cell_file(cell: Cell, folder: str, suffix: str) -> str:

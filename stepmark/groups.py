@@ -1,4 +1,4 @@
-"""The cells of one spec and seed. They share their data and their reference, and are compared with each other."""
+"""The cells of one spec and seed. They share data and a reference, and are compared with each other."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -44,8 +44,13 @@ def blank_cell(spec: Spec, seed: int, slot: Slot, threads: int | None) -> Cell:
     return Cell(spec.name, dict(spec.variant), *slot, seed, spec.hash, describe()[0], threads)
 
 
-def _is_final(cell: Cell) -> bool:
+def is_final(cell: Cell) -> bool:
     return cell.status == "ok" or bool(cell.diverged_at_step)
+
+
+def _untrained(cell: Cell) -> Cell:
+    figures: dict[str, Any] = dict.fromkeys(("metrics", "target_met", "seconds_to_target", "train_seconds"))
+    return replace(cell, **figures, history=[], picture=None, onnx=None, inference=[], weights=None)
 
 
 class Group:
@@ -69,13 +74,17 @@ class Group:
         for slot in slots:
             cell = blank_cell(spec, seed, slot, services.options.threads)
             before = earlier.get(cell.key)
-            if before and _is_final(before):
+            if before and is_final(before):
                 self._cells.append(before)
                 continue
             # Other threads would round differently from the checkpoint's.
             cell.threads = before.threads if before else cell.threads
             self._cells.append(cell)
             self._due.append(cell)
+        for modes in self._pairs():
+            # A run of both modes left its eager cell untrained, and is now resumed with that mode alone.
+            if (last := modes[-1]).status == "ok" and not last.weights and last not in self._due:
+                self._due.append(last)
         self._runs: dict[Any, CellRun] = {}
         self._preparing: list[Future[Any]] = []
         self._expected: dict[Any, Expectation] = {}
@@ -85,6 +94,10 @@ class Group:
     @property
     def is_done(self) -> bool:
         return not self._due and not self._unexported()
+
+    def _pairs(self) -> list[list[Cell]]:
+        """The cells of each backend and device, eager first."""
+        return [list(both) for _, both in groupby(self._cells, key=lambda cell: (cell.backend, cell.device))]
 
     def _awaits_export(self, cell: Cell) -> bool:
         return bool(cell.weights) and cell.onnx is None and self._services.options.export
@@ -108,20 +121,31 @@ class Group:
 
     def measure(self) -> None:
         self.wait()
-        for _, both in groupby(self._cells, key=lambda cell: (cell.backend, cell.device)):
-            modes = list(both)
+        for modes in self._pairs():
             for cell in modes:
                 if run := self._runs.get(cell.key):
                     self._measure(run, trains=cell is modes[-1])
             # Eager trains where compiled could not. Its worker has slept until now.
             stand_in = modes[0]
             if modes[-1].status != "ok" and stand_in.status == "ok" and not stand_in.weights:
-                if run := self._runs.get(stand_in.key):
-                    self._train(run)
-                    self._finish(stand_in)
+                self._train_instead(stand_in)
+            elif stand_in is not modes[-1] and stand_in.weights and modes[-1].weights:
+                # It had stood in before the run was resumed.
+                self._cells[self._cells.index(stand_in)] = relieved = _untrained(stand_in)
+                self._keep(relieved)
             for cell in modes:
                 if run := self._runs.pop(cell.key, None):
                     run.close()
+
+    def _train_instead(self, cell: Cell) -> None:
+        if run := self._runs.get(cell.key):
+            self._train(run)
+            self._finish(cell)
+        else:
+            # It was timed before the run was resumed, and its worker is gone.
+            self._runs[cell.key] = run = CellRun(self._services, cell, self._folder)
+            run.start()
+            self._measure(run, trains=True)
 
     def _measure(self, run: CellRun, trains: bool) -> None:
         cell = run.cell
@@ -149,7 +173,7 @@ class Group:
         self._keep(
             replace(cell, onnx=Onnx("failed", reason=UNFINISHED)) if self._awaits_export(cell) else cell
         )
-        if _is_final(cell):
+        if is_final(cell):
             CellRun.checkpoint(self._folder, cell).unlink(missing_ok=True)
         self._listener.finished(cell)
 

@@ -5,6 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from stepmark.suite.errors import InputError
+
+_MOST = {"threads": 4096, "seeds": 10_000, "checkpoint_every": 10**9}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -27,6 +31,14 @@ class Options:
     pythons: Mapping[str, str] = field(default_factory=dict)  # by backend, or for "onnxruntime"
     environment: Mapping[str, str] = field(default_factory=dict)  # added to that of the workers
     command: Sequence[str] = ()  # recorded in the results, as the way to repeat the run
+
+    def __post_init__(self) -> None:
+        for name, most in _MOST.items():
+            value = getattr(self, name)
+            if (value is not None or name == "seeds") and not (type(value) is int and 1 <= value <= most):
+                raise InputError(f"{name}: should be a whole number from 1 to {most:,}, not {value!r}")
+        if not (self.timeout is None or (type(self.timeout) in (int, float) and 0 < self.timeout <= 1e9)):
+            raise InputError(f"timeout: should be a number of seconds above 0, not {self.timeout!r}")
 
     def python(self, name: str) -> str:
         return self.pythons.get(name, sys.executable)

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from stepmark import __version__, folders, selection
-from stepmark.groups import UNFINISHED, Group, Listener
+from stepmark.groups import Group, Listener
 from stepmark.options import Options
 from stepmark.progress import Silent
 from stepmark.services import Services
 from stepmark.suite import machine
 from stepmark.suite.errors import InputError
-from stepmark.suite.results import Cell, Results
+from stepmark.suite.results import Cell, Machine, Results
 from stepmark.suite.results_file import read_results, write_results
 from stepmark.suite.spec import Spec
 from stepmark.suite.summary import model_record
@@ -32,6 +32,10 @@ def jobs(specs: Sequence[Spec], options: Options) -> list[Job]:
     return [(spec, seed) for spec in specs for seed in range(options.seeds) if (spec.name, seed) in own]
 
 
+def is_of(cell: Cell, spec: Spec) -> bool:
+    return (cell.model, cell.variant) == (spec.name, spec.variant)
+
+
 class Ledger:
     """results.json, written anew whenever a cell changes."""
 
@@ -40,28 +44,28 @@ class Ledger:
         now = datetime.now().astimezone().isoformat(timespec="seconds")
         resumed = options.resume and self._path.exists()
         self.results = read_results(self._path) if resumed else Results(stepmark=__version__, created=now)
-        self.results.command = self.results.command or list(options.command)
+        # Options that are added on resuming are part of what repeats the run.
+        if list(options.command[: len(self.results.command)]) == self.results.command:
+            self.results.command = list(options.command)
         self._cells = {cell.key: cell for cell in self.results.cells}
-        for spec in specs:
-            stored = {
-                cell.spec_hash
-                for cell in self._cells.values()
-                if (cell.model, cell.variant) == (spec.name, spec.variant)
-            }
+        for spec in {id(spec): spec for spec in specs}.values():
+            stored = {cell.spec_hash for cell in self._cells.values() if is_of(cell, spec)}
             if stored - {spec.hash}:
                 raise InputError(
                     f"{self._path}: {spec.name} has changed since this run began; start a new run"
                 )
             self.results.models.setdefault(spec.hash, model_record(spec))
         self.earlier = {
-            key: replace(cell, onnx=None) if cell.onnx and cell.onnx.reason == UNFINISHED else cell
+            key: replace(cell, onnx=None) if cell.onnx and cell.onnx.status == "failed" else cell
             for key, cell in self._cells.items()
         }
         write_results(self.results, self._path)
 
-    def keep(self, cell: Cell) -> None:
-        self._cells[cell.key] = cell
-        if cell.machine not in self.results.machines:
+    def keep(self, *cells: Cell, machines: Mapping[str, Machine] | None = None) -> None:
+        """`machines` describes those of cells that ran elsewhere."""
+        self._cells.update((cell.key, cell) for cell in cells)
+        self.results.machines.update(machines or {})
+        if any(cell.machine not in self.results.machines for cell in cells):
             self.results.machines.update([machine.describe()])
         self.results.cells = list(self._cells.values())
         write_results(self.results, self._path)
@@ -98,7 +102,12 @@ def run_into(folder: Path, specs: Sequence[Spec], options: Options, listener: Li
     work = jobs(specs, options)
     ledger = Ledger(folder, [spec for spec, _ in work], options)
     try:
-        run_here(work, options, folder, ledger.earlier, ledger.keep, listener)
+        if options.cluster is not None:
+            from stepmark.cluster import run_there
+
+            run_there(work, options, folder, ledger, listener)
+        else:
+            run_here(work, options, folder, ledger.earlier, ledger.keep, listener)
     except InputError:
         # A refusal must not leave an empty run in the way of the corrected command.
         if not ledger.results.cells:

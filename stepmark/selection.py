@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepmark.backends.registry import backend_names
+from stepmark.backends.registry import backend, backend_names
 from stepmark.backends.worker import WorkerError
 from stepmark.options import Options
 from stepmark.services import Services
@@ -51,7 +51,15 @@ def asked_slots(options: Options) -> list[Slot]:
         _chosen("mode", options.modes, MODES),
     )
     devices = _chosen("device", options.devices, DEVICES)
-    return [Slot(backend, mode, device) for device in devices for backend in backends for mode in modes]
+    for name in backends:
+        try:
+            backend(name)
+        except Exception as error:
+            raise InputError(
+                f"the backend {name!r} can't be loaded ({type(error).__name__}: {error}); "
+                "repair or remove its package, or name the others with --backend"
+            ) from error
+    return [Slot(name, mode, device) for device in devices for name in backends for mode in modes]
 
 
 def slots(services: Services) -> list[Slot]:
@@ -87,6 +95,11 @@ def absent(cells: Sequence[Cell], options: Options) -> list[str]:
         if group and all(cell.status == "unsupported" for cell in group)
     ]
     return messages[1:] if len(messages) > 1 and messages[0].startswith("nothing") else messages
+
+
+def require_named(cells: Sequence[Cell], options: Options) -> None:
+    if missing := absent(cells, options):
+        raise InputError("\n".join(missing))
 
 
 def _cell_code(cell: Cell) -> ExitCode:

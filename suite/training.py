@@ -190,6 +190,7 @@ class Training:
         if self._checkpoint:
             arrays = stepper.get_state() | {f"best.{name}": array for name, array in self._best.items()}
             arrays |= {"record": np.array(json.dumps(asdict(self._record))), "losses": np.array(self._losses)}
+            arrays["every"] = np.array(self._checkpoint_every)
             if self._spec.equation:
                 arrays["points"] = self._points
             with replacing(self._checkpoint) as draft:
@@ -199,13 +200,15 @@ class Training:
         if not (self._checkpoint and self._checkpoint.exists()):
             return {}
         try:
-            with np.load(self._checkpoint) as file:
+            with self._checkpoint.open("rb") as stream, np.load(stream) as file:
                 saved = dict(file)
-        except (OSError, ValueError, EOFError, BadZipFile) as error:
+            record = json.loads(saved["record"].item())
+            # Dropout's streams start at the checkpoints, so another interval would give other weights.
+            self._checkpoint_every = int(saved["every"])
+        except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
             raise InputError(
-                f"{self._checkpoint}: damaged ({error}); delete it to train from the start"
+                f"{self._checkpoint}: damaged ({type(error).__name__}); delete it to train from the start"
             ) from None
-        record = json.loads(saved["record"].item())
         self._record = Record(**record | {"history": [Progress(**point) for point in record["history"]]})
         self._points, self._losses = saved.get("points", self._points), saved["losses"].tolist()
         self._best = {name.removeprefix("best."): saved[name] for name in saved if name.startswith("best.")}

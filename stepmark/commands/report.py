@@ -35,7 +35,8 @@ def _seen_from(out: Path, results: Results, folder: Path) -> Results:
 
 
 def report(sources: Sequence[Path], out: Path | None) -> None:
-    files = list(dict.fromkeys(source / RESULTS if source.is_dir() else source for source in sources))
+    named = (source / RESULTS if source.is_dir() else source for source in sources)
+    files = list({file.resolve(): file for file in named}.values())
     out = out or (files[0].parent if len(files) == 1 else Path("report"))
     labels = [file.absolute().parent.name if file.name == RESULTS else file.stem for file in files]
     if len(set(labels)) < len(labels):
@@ -47,10 +48,13 @@ def report(sources: Sequence[Path], out: Path | None) -> None:
     if not any(results.cells for _, results in runs):
         raise InputError(f"{files[0]}: holds no cells")
     console = Console(highlight=False, markup=False, emoji=False)
-    if len(separate_runs(runs)) == 1:
-        merged = merge(runs)
-        if (out / RESULTS).exists() and read_results(out / RESULTS) != merged and len(runs) > 1:
+    merged = merge(runs) if len(separate_runs(runs)) == 1 else None
+    if (out / RESULTS).exists():
+        # A run's report may be made anew, but neither it nor the results make way for another's.
+        own = [merged] if merged and len(runs) > 1 else [results for _, results in runs]
+        if _seen_from(out, read_results(out / RESULTS), out) not in own:
             raise InputError(f"{out}: holds other results already; choose another --out")
+    if merged:
         if len(runs) > 1:
             write_results(merged, out / RESULTS)
         print_summary(merged, console)

@@ -8,7 +8,7 @@ from stepmark import folders, selection
 from stepmark.options import Options
 from stepmark.progress import Terminal
 from stepmark.runner import run_into
-from stepmark.suite.errors import ExitCode, InputError
+from stepmark.suite.errors import ExitCode
 from stepmark.suite.spec import Spec
 
 
@@ -30,6 +30,5 @@ def run(specs: Sequence[Spec], options: Options) -> ExitCode:
         print_summary(results, console)
         write_reports([(folder.name, results)], folder)
     console.print(f"\nReport: {folder / 'report.html'}", soft_wrap=True)
-    if missing := selection.absent(results.cells, options):
-        raise InputError("\n".join(missing))
+    selection.require_named(results.cells, options)
     return selection.exit_code(results.cells, options)

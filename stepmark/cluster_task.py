@@ -1,0 +1,78 @@
+"""What runs on a Dask worker: one spec and seed, with the machine to itself."""
+
+import os
+import platform
+import threading
+from dataclasses import dataclass, replace
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from stepmark import __version__, config
+from stepmark.backends import wire
+from stepmark.backends.worker import Worker
+from stepmark.options import Options
+from stepmark.progress import Silent
+from stepmark.runner import Job, run_here
+from stepmark.suite import machine
+from stepmark.suite.files import cache_folder
+from stepmark.suite.results import Cell, Machine
+
+GPU = "GPU"
+
+
+@dataclass(frozen=True)
+class Delivery:
+    cells: list[Cell]
+    machines: dict[str, Machine]
+    files: dict[str, bytes]  # by their paths in the run's folder
+
+
+def pack(job: Job, options: Options) -> bytes:
+    """The scheduler passes bytes on without reading them, and a worker's NumPy may be another."""
+    wire.send(packed := BytesIO(), (job, options))
+    return packed.getvalue()
+
+
+def introduce(dask_worker: Any = None) -> dict[str, Any]:
+    """Plain values, which any version can read."""
+    has_gpu = bool(dask_worker and dask_worker.state.total_resources.get(GPU))
+    return {"version": __version__, "has_gpu": has_gpu, "machine": vars(machine.describe()[1])}
+
+
+def run_task(packed: bytes) -> Delivery:
+    """Dask can't stop a thread, so the work is done in a process that ends with the task or the worker."""
+    from distributed import get_worker
+
+    dask_worker, ended = get_worker(), threading.Event()
+    task = dask_worker.state.tasks[dask_worker.get_current_task()]
+
+    def end_if_cancelled() -> None:
+        while not ended.wait(1):
+            if task.state == "cancelled":
+                process.kill()
+
+    with Worker() as process:
+        threading.Thread(target=end_if_cancelled, daemon=True).start()
+        try:
+            return process.call(f"{__name__}:run_alone", packed, config.interpreters())  # type: ignore[no-any-return]
+        finally:
+            ended.set()
+
+
+def run_alone(packed: bytes, pythons: dict[str, str]) -> Delivery:
+    job, options = wire.receive(BytesIO(packed))
+    folder, cells = Path(os.environ[wire.SCRATCH], "run"), {}
+
+    def keep(cell: Cell) -> None:
+        cells[cell.key] = cell
+
+    # This holds back other clients' tasks too. Machines may share the folder, so the name tells them apart.
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with FileLock(cache_folder() / f"timing-{platform.node()}.lock", poll_interval=1):
+        run_here([job], replace(options, pythons=pythons), folder, {}, keep, Silent())
+    paths = (path for c in cells.values() for path in (c.log, c.weights, c.onnx and c.onnx.path) if path)
+    files = {path: (folder / path).read_bytes() for path in paths}
+    return Delivery(list(cells.values()), dict([machine.describe()]), files)
