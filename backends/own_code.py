@@ -45,6 +45,11 @@ class Redirect:
         return spec_from_file_location(name, origin)
 
 
+def label(path: Path, cwd: Path, trees: tuple[Path, Path] | None) -> str:
+    """A name for a file that is the same on both sides."""
+    return str(path) if trees and not path.is_relative_to(trees[1]) else os.path.relpath(path, cwd)
+
+
 def use_tree(working_tree: Path, tree: Path) -> None:
     # These come first so that an ordinary installation, which is a copy, stands in for neither side.
     first = [str(folder) for folder in (tree / "src", tree) if folder.is_dir()]

@@ -21,7 +21,7 @@ import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from stepmark.backends import wire
-from stepmark.backends.own_code import use_tree
+from stepmark.backends.own_code import label, use_tree
 from stepmark.backends.serving import emit
 
 # Settings in a user's addopts that would turn benchmarks off, move them elsewhere, trace them or save them.
@@ -88,11 +88,6 @@ class Subject:
         return dict(seconds)
 
 
-def _name(path: Path, node_id: str) -> str:
-    """A node's id from the working directory, since pytest's root may differ between the sides."""
-    return os.path.relpath(path) + "".join(node_id.partition("::")[1:])
-
-
 def _outcome(report: pytest.TestReport | pytest.CollectReport) -> tuple[str, str]:
     if isinstance(report.longrepr, tuple):
         return report.outcome, report.longrepr[2].removeprefix("Skipped: ")
@@ -115,10 +110,14 @@ def _versions() -> dict[str, str]:
 class Host:
     """A pytest plugin."""
 
-    def __init__(self, orders: IO[bytes]) -> None:
-        self._orders = orders
+    def __init__(self, orders: IO[bytes], trees: tuple[Path, Path] | None) -> None:
+        self._orders, self._trees, self._cwd = orders, trees, Path.cwd()
         self._uncollected: dict[str, tuple[str, str]] = {}
         self._outcomes: list[tuple[str, str]] = []
+
+    def _name(self, node: pytest.Item | pytest.Collector) -> str:
+        """Its id from the working directory, since pytest's root may differ between the sides."""
+        return label(node.path, self._cwd, self._trees) + "".join(node.nodeid.partition("::")[1:])
 
     def _answer(self, *event: Any) -> Any:
         """Answers the last order, and waits for the next."""
@@ -139,7 +138,7 @@ class Host:
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
         report = yield
         if not report.passed:
-            self._uncollected[_name(collector.path, collector.nodeid)] = _outcome(report)
+            self._uncollected[self._name(collector)] = _outcome(report)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -149,7 +148,7 @@ class Host:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {
-            _name(item.path, item.nodeid): item
+            self._name(item): item
             for item in session.items
             if "benchmark" in getattr(item, "fixturenames", ())
         }
@@ -197,7 +196,7 @@ def run(arguments: list[str], pipe: Path, trees: tuple[Path, Path] | None) -> in
     if trees:
         use_tree(*trees)
     with pipe.open("rb") as orders:
-        host = Host(orders)
+        host = Host(orders, trees)
         BenchmarkFixture._raw = partialmethod(_call, host)  # type: ignore[method-assign,assignment]
         BenchmarkFixture._raw_pedantic = partialmethod(_pedantic, host)  # type: ignore[method-assign,assignment]
         return int(pytest.main(arguments, plugins=[host]))

@@ -1,11 +1,19 @@
 """The gate on specs: how soon four PyTorch models get a verdict on time, and whether it names an operator."""
 
 import argparse
+import tempfile
+from pathlib import Path
 
 from gate_campaign import machine, run_gate
 
 FOUR = ["mlp-function", "mlp-fashion", "pinn-ode", "pinn-burgers", "--backend", "pytorch", "--mode", "eager"]
-CNN = ["cnn", "--backend", "mindspore", "--mode", "eager"]
+EAGER = ["--backend", "mindspore", "--mode", "eager"]
+PLANT = """
+from mindspore import nn
+
+once = nn.Conv2d.construct
+nn.Conv2d.construct = lambda cell, x: (once(cell, x) + once(cell, x)) / 2
+"""
 
 
 def show(title, *arguments):
@@ -27,6 +35,9 @@ def main():
     parser.add_argument("case", choices=["four", "operator", "upgrade"])
     parser.add_argument("--condition", choices=["quiet", "bursty"], default="quiet")
     parser.add_argument("--base-python", help="for `upgrade`: an interpreter with another MindSpore")
+    parser.add_argument(
+        "--spec", default="cnn", help="for `operator` and `upgrade`: a name or an absolute path"
+    )
     options = parser.parse_args()
     if options.case == "upgrade" and not options.base_python:
         parser.error("upgrade needs --base-python")
@@ -34,9 +45,13 @@ def main():
         if options.case == "four":
             show("Four PyTorch models, identical sides", *FOUR)
         elif options.case == "operator":
-            show("oneDNN held to SSE4.1 on the head", *CNN, "--head-env", "ONEDNN_MAX_CPU_ISA=SSE41")
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "sitecustomize.py").write_text(PLANT)
+                show(
+                    "Each convolution done twice", options.spec, *EAGER, "--head-env", f"PYTHONPATH={folder}"
+                )
         else:
-            show("Another MindSpore on the base", *CNN, "--base-python", options.base_python)
+            show("Another MindSpore on the base", options.spec, *EAGER, "--base-python", options.base_python)
 
 
 if __name__ == "__main__":

@@ -116,6 +116,14 @@ def test_each_side_imports_its_own_code(repo, tmp_path, installed):
     assert record["skipped"] == {"tests/test_speed.py::test_head": "it is its own"}
 
 
+def test_a_file_outside_the_repository_is_the_same_on_both_sides(repo, tmp_path):
+    commit(repo, {"mylib.py": "def work(): raise ValueError('old')"})
+    write(repo, {"mylib.py": "def work(): pass"})
+    write(tmp_path, {"elsewhere/test_speed.py": TEST})
+    record, _ = gate(repo, "../elsewhere/test_speed.py", "--base-ref", "HEAD")
+    assert [each["reason"] for each in record["benchmarks"]] == ["base: ValueError: old"]
+
+
 def test_tests_run_unchanged(repo):
     tests = """
         import signal, pytest
@@ -199,7 +207,9 @@ def test_nothing_passes_silently(repo):
         skipped="pytest.skip('not today')",
         **dict.fromkeys(["fine", "was_skipped", "added"], fine),
     )
-    write(repo, {"test_a.py": changed, "test_broken.py": "import nowhere"})
+    write(
+        repo, {"test_a.py": changed, **dict.fromkeys(["test_broken.py", "test_never.py"], "import nowhere")}
+    )
     (repo / "test_gone.py").unlink()
     record, benchmarks = gate(repo, ".", "--base-ref", "HEAD", "--timeout", "6", *LENIENT)
     assert (record["verdict"], record["exit_code"]) == ("error", 4)
@@ -209,7 +219,7 @@ def test_nothing_passes_silently(repo):
         "test_hangs": ("failed", "head: ran out of time"),
         "test_wrong": ("failed", "head: assert 0 == 1"),
         "test_broken": ("failed", "head: ModuleNotFoundError: No module named 'nowhere'"),
-        "test_broken.py": ("failed", "head: ModuleNotFoundError: No module named 'nowhere'"),
+        "test_never.py": ("failed", "head: ModuleNotFoundError: No module named 'nowhere'"),
         "test_skipped": ("missing", "skipped on the head: not today"),
         "test_was_skipped": ("missing", "skipped on the base: not yet"),
         "test_vanishes": ("missing", "gone from the head"),

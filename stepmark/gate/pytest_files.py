@@ -14,6 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from stepmark.backends import wire
+from stepmark.backends.own_code import label
 from stepmark.backends.worker import WorkerError, WorkerTimeout
 from stepmark.gate.scheduler import make_freezable
 from stepmark.gate.sides import Side
@@ -113,7 +114,7 @@ class PytestHost:
         # Nodes are picked here, since pytest gives up if one that it is asked for is on the other side only.
         parts = [target.partition("::") for target in self._files.targets]
         located = [(self._side.locate(path), colons + node) for path, colons, node in parts]
-        nodes = [os.path.relpath(path, self._side.cwd) + node for path, node in located]
+        nodes = [label(path, self._side.cwd, self._side.trees) + node for path, node in located]
         if not (paths := [str(path) for path, _ in located if path.exists()]):
             return []
         self._running = True

@@ -144,7 +144,9 @@ class Sampler:
                 self._gate.note_differences(*(host.versions for host in hosts))
 
     def _enrol(self, members: list[Benchmark], names: Sequence[str]) -> list[Benchmark]:
-        members += map(self._thresholds.benchmark, dict.fromkeys(names))
+        # A file that one side can't collect stands for its tests only where the other side names none.
+        files = {name.partition("::")[0] for name in names if "::" in name}
+        members += [self._thresholds.benchmark(name) for name in dict.fromkeys(names) if name not in files]
         self._gate.benchmarks += members
         return list(members)
 
