@@ -83,7 +83,7 @@ def build_spec(
     standardize = bool(file.data and file.data.standardize)
     spec = Spec(name, file.description, network, loss, data, built, file.target, standardize, full)
     _check_target(spec)
-    content = json.dumps([network, loss, data, built, standardize], default=_hashable)
+    content = json.dumps([network, loss, data, built, standardize, file.target], default=_hashable)
     return replace(spec, hash=hashlib.sha256(content.encode()).hexdigest()[:16], variant=dict(variant or {}))
 
 

@@ -45,31 +45,30 @@ class Compiled(Trainer):
     def reseed(self, seed: int) -> None:
         """A dropout kernel takes its seed when it is built, so the graphs are built anew."""
         self._seed = seed
-        program, x, y = self._bound(self._program), self._x, self._y
+        program = self._bound(self._program)
 
         def loss(x: Tensor, y: Tensor) -> Tensor:
             return program(x, y)[0]
 
-        differentiated = ms.value_and_grad(loss, None, self._weights)
-
-        def loss_and_gradients(rows: Tensor | None) -> Any:
-            if rows is None:
-                return differentiated(x, y)
-            return differentiated(ops.gather(x, rows, 0), ops.gather(y, rows, 0))
-
-        self._loss_and_gradients = loss_and_gradients
+        self._loss_and_gradients = ms.value_and_grad(loss, None, self._weights)
         self._steps, self._gradient = cache(self._steps_graph), cache(self._gradient_graph)
         self._probe = cache(lambda: self._prober(ms.jit))
 
     def _steps_graph(self, stage: Stage, count: int) -> Callable[..., Tensor]:
-        loss_and_gradients, update = self._loss_and_gradients, self._update
+        loss_and_gradients, update, x, y = self._loss_and_gradients, self._update, self._x, self._y
+
+        def batches(data: Tensor, rows: Tensor | None) -> Any:
+            if rows is None:
+                # Read once: each reading of a Parameter in a graph that assigns makes a copy.
+                return (ops.stop_gradient(data),) * count
+            return (ops.gather(data, rows[0], 0),) if count == 1 else ops.unstack(ops.gather(data, rows, 0))
 
         def steps(terms: Tensor, rows: Tensor | None) -> Tensor:
             numbers = ops.unstack(terms)
-            batches = (None,) * count if rows is None else ops.unstack(rows)
+            xs, ys = batches(x, rows), batches(y, rows)
             losses: tuple[Tensor, ...] = ()
             for i in range(count):
-                loss, gradients = loss_and_gradients(batches[i])
+                loss, gradients = loss_and_gradients(xs[i], ys[i])
                 update(gradients, numbers[3 * i], numbers[3 * i + 1], numbers[3 * i + 2])
                 losses += (loss,)
             return ops.stack(losses)
@@ -82,10 +81,10 @@ class Compiled(Trainer):
         ends = np.cumsum([0, *map(prod, shapes)]).tolist()
         spans, count = tuple(zip(ends, ends[1:], strict=False)), len(shapes)  # noqa: RUF007
 
-        def gradient(parameters: Tensor, rows: Tensor | None) -> Tensor:
+        def gradient(parameters: Tensor, x: Tensor, y: Tensor) -> Tensor:
             for i in range(count):
                 ops.assign(weights[i], parameters[spans[i][0] : spans[i][1]].reshape(shapes[i]))
-            loss, gradients = loss_and_gradients(rows)
+            loss, gradients = loss_and_gradients(x, y)
             flat: tuple[Tensor, ...] = (loss.reshape((1,)),)
             for i in range(count):
                 flat += (gradients[i].reshape((-1,)),)
@@ -103,7 +102,7 @@ class Compiled(Trainer):
         return np.concatenate([to_numpy(loss) for loss in losses])
 
     def gradient(self, parameters: Array, rows: Array | None) -> tuple[float, Array]:
-        both = to_numpy(self._gradient()(Tensor(parameters), row_numbers(rows)))
+        both = to_numpy(self._gradient()(Tensor(parameters), *self._batch(row_numbers(rows))))
         return float(both[0]), both[1:]
 
     def set_masks(self, masks: Arrays | None) -> None:

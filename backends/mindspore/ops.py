@@ -39,6 +39,20 @@ class Tanh(nn.Cell):
         return (self.tanh_grad(out, dout),)
 
 
+class MeanSquare(nn.Cell):
+    """The stock gradient takes four kernels, and in a small model kernels cost more than arithmetic."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.square, self.mean = ops.Square(), ops.ReduceMean()
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.mean(self.square(x))
+
+    def bprop(self, x: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor]:
+        return (x * (dout * (2 / x.size)),)
+
+
 def _padding(padding: Pair) -> Op:
     return ops.Pad(((0, 0), (0, 0), (padding[0], padding[0]), (padding[1], padding[1])))
 
@@ -159,6 +173,7 @@ _NAMES = {
     "add_bias": ops.BiasAdd(),
     "mean": ops.ReduceMean(),
     "mean_kept": ops.ReduceMean(keep_dims=True),
+    "mean_square": MeanSquare(),
     "erf": ops.Erf(),
     **{name: constant(value) for name, value in (("zero", 0), ("half", 0.5), ("root_half", 0.5**0.5))},
 }
@@ -195,8 +210,8 @@ RULES: dict[str, Rule] = {
     "row_mean": "mean_kept({0}, 1)",
     "beside": "ops.concat(({0}, {1}), 1)",
     "by_channel": "{0}.reshape((1, -1, 1, 1))",
-    "mean_square": "mean({0} * {0})",
-    "mse": "mean(ops.square({0} - {1}))",
+    "mean_square": "mean_square({0})",
+    "mse": "mean_square({0} - {1})",
     "mae": "mean(ops.abs({0} - {1}))",
     "cross_entropy": _cross_entropy,
 }

@@ -4,7 +4,7 @@ import io
 import shutil
 from collections.abc import Callable
 from contextlib import redirect_stderr, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,13 @@ class _Model(nn.Cell):
         return self.function(x, *self.weights)
 
 
+@cache  # MindSpore takes these settings once in a process
+def _use_cpu(threads: int) -> None:
+    ms.set_device("CPU")
+    ms.device_context.cpu.op_tuning.threads_num(threads)
+
+
+@cache
 def _use_gpu(tf32: bool) -> None:
     try:
         ms.set_device("GPU")
@@ -59,8 +66,7 @@ class MindSpore:
             _use_gpu(setup.tf32)
             self.device_name = ms.hal.get_device_name(0)
         else:
-            ms.set_device("CPU")
-            ms.device_context.cpu.op_tuning.threads_num(setup.threads)
+            _use_cpu(setup.threads)
         # Under NumPy 2, a process's first eager product fails with a long complaint, and later ones work.
         with suppress(SystemError), redirect_stderr(io.StringIO()):
             one = ops.constant([1.0])

@@ -1,0 +1,69 @@
+"""What needs a GPU. Each test skips, with the cause, where its backend has none."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stepmark.backends.launch import open_session
+from stepmark.checking import Judge
+from stepmark.options import Options
+from stepmark.runner import run
+from stepmark.selection import exit_code, has_gpu_driver, obstacle
+from stepmark.suite.adapter import Setup
+from stepmark.suite.drawing import draw
+from stepmark.suite.loading import load_spec
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+pytestmark = pytest.mark.skipif(not has_gpu_driver(), reason="this machine has no NVIDIA driver")
+
+
+@pytest.fixture(scope="module", params=["pytorch", "mindspore"])
+def backend(request, services):
+    if why := obstacle(services, Setup(request.param, "eager", "gpu", 1)):
+        pytest.skip(why)
+    return request.param
+
+
+def session(services, backend, mode, source, tf32=False):
+    problem, setup = draw(load_spec(source), 0), Setup(backend, mode, "gpu", 1, tf32)
+    return problem, setup, open_session(services.start(setup), problem, setup)
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("example", ["images", "oscillator", "table"])
+def test_trains_as_the_reference_does_and_exports(backend, mode, example, tmp_path):
+    options = Options((backend,), (mode,), ("gpu",), out=tmp_path)
+    (cell,) = run([load_spec(EXAMPLES / f"{example}.toml")], options).cells
+    assert (cell.status, cell.parity.status, cell.target_met) == ("ok", "ok", True), cell.reason or cell.parity
+    assert exit_code([cell], options) == 0
+    assert cell.device_name and cell.peak_device_memory_bytes > 0 and cell.choices["tf32"] is False
+    assert cell.onnx.status == "ok"
+    # ONNX Runtime may lack its CUDA provider, and must then say so.
+    on_gpu = cell.onnx.provider == "CUDAExecutionProvider"
+    assert on_gpu or "CPU" in cell.onnx.reason
+    assert {entry.provider for entry in cell.inference} == {"gpu", cell.onnx.provider}
+
+
+def test_tf32_is_off_unless_asked_for(services, backend):
+    losses = {}
+    for tf32 in (False, True):
+        problem, setup, cell = session(services, backend, "eager", "cnn", tf32)
+        assert cell.call("warm_up").choices["tf32"] is tf32
+        losses[tf32] = cell.call("first_losses")
+        parity = Judge(services, problem).judge(cell.call, setup, losses[tf32])
+        assert parity.status == ("unchecked" if tf32 else "ok"), parity.reason
+    assert losses[True] != losses[False]
+
+
+def test_a_replayed_graph_draws_new_dropout_masks(services, backend, tmp_path):
+    # With a rate of almost zero and full batches, only the masks can make two losses differ.
+    (tmp_path / "noisy.toml").write_text(
+        'loss = "mse"\n'
+        'model.layers = [{type = "linear", out = 64}, {type = "dropout"}, {type = "linear", out = 1}]\n'
+        'data = {inputs = {a = [0, 1]}, outputs = {y = "a"}, samples = 8}\n'
+        'train = [{optimizer = "sgd", lr = 1e-30, steps = 1600}]\n'
+    )
+    *_, cell = session(services, backend, "compiled", tmp_path / "noisy.toml")
+    means = [point.loss for point in cell.call("train").record.history]
+    assert len(np.unique(means)) == len(means) == 100
