@@ -46,7 +46,7 @@ def check_finite(formula: Formula, variables: Sequence[str], points: Array) -> N
 
 
 def probe_points(box: Box, edges: bool = True) -> Array:
-    """Points all over a box. Singularities like to sit at its ends, its middle and zero, so those are added."""
+    """Points all over a box. Its ends, its middle and zero are added, where singularities like to sit."""
     low, high = np.array(box).T
     inside = np.random.default_rng(0).uniform(low, high, (1000, len(box)))
     if not edges:

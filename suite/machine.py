@@ -26,7 +26,7 @@ def cpu_quota(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     """The tightest limit, in cores, on this process's control group or one above it."""
     groups = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _text(membership).splitlines()} | {Path()}
     limits = []
-    for group in {above for group in groups for above in (group, *group.parents)}:
+    for group in {above for own in groups for above in (own, *own.parents)}:
         limits.append(_text(cgroups / group / "cpu.max").split())
         limits.append(
             [_text(cgroups / "cpu" / group / f"cpu.cfs_{x}_us").strip() for x in ("quota", "period")]

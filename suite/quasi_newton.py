@@ -128,7 +128,7 @@ class QuasiNewton:
         return loss, gradient.astype(np.float64)
 
     def step(self) -> float:
-        """One iteration; returns the loss before it. Once not even steepest descent helps, it does nothing."""
+        """One iteration; returns the loss before it. It stalls once not even steepest descent helps."""
         if self._here is None:
             loss, gradient = self._evaluate(self.x)
             self._here = (loss, gradient, -self._hessian.times(gradient))

@@ -24,9 +24,9 @@ def stage(table: StageTable, key: str, network: Network, rows: int, is_equation:
         scheduling = any(name in keys for keys in _SCHEDULE_KEYS.values())
         owner = f"the {table.schedule} schedule" if scheduling else table.optimizer
         raise InputError(f"{key}.{name}: has no meaning for {owner}")
-    if needed := {"step": "step_size", "exponential": "gamma"}.get(table.schedule):
-        if needed not in given:
-            raise InputError(f"{key}.{needed}: missing; the {table.schedule} schedule needs it")
+    needed = {"step": "step_size", "exponential": "gamma"}.get(table.schedule)
+    if needed and needed not in given:
+        raise InputError(f"{key}.{needed}: missing; the {table.schedule} schedule needs it")
     if (table.steps is None) == (table.epochs is None):
         raise InputError(f"{key}: give either steps or epochs")
     if table.nesterov and not table.momentum:

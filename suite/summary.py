@@ -9,7 +9,8 @@ from stepmark.suite.spec import Equation, FormulaData, Spec
 def _data_summary(spec: Spec) -> str:
     data = spec.data
     if isinstance(data, Equation):
-        return f"{data.terms[0].points:,} points, and {data.training_rows - data.terms[0].points:,} for conditions"
+        inner = data.terms[0].points
+        return f"{inner:,} points, and {data.training_rows - inner:,} for conditions"
     source = "formulas" if isinstance(data, FormulaData) else data.source
     return f"{source}, {data.training_rows:,} training rows"
 

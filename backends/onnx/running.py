@@ -42,7 +42,7 @@ def describe(setup: Setup) -> tuple[str, str]:
 
 
 def finish(path: Path, stand_ins: Mapping[str, str], expected: Expectation, setup: Setup) -> Onnx:
-    """Repairs the file in place, then holds it against the model at batch sizes that it was not exported with."""
+    """Repairs the file in place, then holds it against the model at other batch sizes than its own."""
     model = onnx.load(path)
     widths = {name: output.shape[1] for name, output in expected.outputs.items()}
     repairs = repair(model, expected.x.shape[1:], widths, stand_ins)

@@ -51,9 +51,11 @@ class Compiled:
         spec = self._spec = problem.spec
         self._device, self._on_gpu = device, device.type == "cuda"
         self._shapes = spec.network.parameters
-        self._images = len(spec.network.in_shape) == 3 and bool(spec.network.of_type("conv2d"))
-        # On a CPU, Inductor's loops for pooling are slower than the library's, and convolutions are the rest.
-        self._fused = self._on_gpu or not self._images
+        # On a CPU, the library's channels-last batch norm is slow and sums so loosely that parity fails.
+        normalises = not self._on_gpu and bool(spec.network.of_type("batch_norm", "layer_norm"))
+        self._channels_last = bool(spec.network.of_type("conv2d")) and not normalises
+        # With no norm layer to fuse, the library's own convolutions and pools are faster on a CPU.
+        self._fused = self._on_gpu or not self._channels_last
         self.steps_per_call = STEPS_PER_CUDA_GRAPH if self._on_gpu else 1
         self._loss, self._network = self._function(loss_program(spec)), self._function(network_program(spec))
         self._calls: dict[object, Call] = {}
@@ -76,7 +78,11 @@ class Compiled:
             if self._fused
             else "none: the library's own kernels are faster here"
         )
-        self.choices: Choices = {"graph": graph, "flat_parameters": True, "channels_last": self._images}
+        self.choices: Choices = {
+            "graph": graph,
+            "flat_parameters": True,
+            "channels_last": self._channels_last,
+        }
         if self._on_gpu:
             self.choices |= {"cuda_graph": True, "steps_per_call": self.steps_per_call}
         elif self._fused:
@@ -86,7 +92,7 @@ class Compiled:
 
     def _placed(self, x: Tensor) -> Tensor:
         """Images are kept as [rows, height, width, channels], so that gathered rows are channels-last."""
-        return (x.permute(0, 2, 3, 1) if self._images else x).to(self._device).contiguous()
+        return (x.permute(0, 2, 3, 1) if self._channels_last else x).to(self._device).contiguous()
 
     def _function(self, program: Program) -> Callable[[Tensors, Tensor | None], tuple[Tensor, ...]]:
         function = render(program, ops.target(self._device))
@@ -99,7 +105,7 @@ class Compiled:
             }
             if rows is not None:
                 t |= {name: t[name].index_select(0, rows) for name in ("x", "y")}
-            if self._images:
+            if self._channels_last:
                 t["x"] = t["x"].permute(0, 3, 1, 2)
             return function(*(t[name] for name in program.inputs))  # type: ignore[no-any-return]
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -21,7 +21,8 @@ def require_compiler(device: torch.device) -> None:
     if not any(map(shutil.which, names)):
         language = "C++" if device.type == "cpu" else "C"
         raise Unsupported(
-            f"compiling needs a {language} compiler, and {names[0]} was not found; install it or set {variable}"
+            f"compiling needs a {language} compiler, and {names[0]} was not found; "
+            f"install it or set {variable}"
         )
 
 
@@ -45,18 +46,25 @@ def compiled(function: Callable[[Tensors], None], tensors: Tensors) -> Call:
     return partial(_inductor.compile(graph, inputs, options), *inputs)
 
 
+@cache
+def _capturing_stream() -> torch.cuda.Stream:
+    """One for all graphs, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream()
+
+
 def captured(call: Call, tensors: Tensors, repeats: int = 1) -> Call:
     """`repeats` calls as one CUDA graph. Capturing needs real calls first, whose effects are undone."""
     saved = {name: tensor.clone() for name, tensor in tensors.items() if name not in ("x", "y")}
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream, graph = _capturing_stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(2):
             call()
+            # After each, or a second step could read past the end of a plan's tables.
+            for name, tensor in saved.items():
+                tensors[name].copy_(tensor)
+    stream.synchronize()
     with torch.cuda.graph(graph, stream=stream):
         for _ in range(repeats):
             call()
-    torch.cuda.synchronize()
-    for name, tensor in saved.items():
-        tensors[name].copy_(tensor)
     return graph.replay

@@ -1,0 +1,54 @@
+"""Random specs: both frameworks in both modes, and both ONNX files, agree with the float64 reference.
+
+STEPMARK_RANDOM_SPECS sets how many are drawn. Compiling under PyTorch takes seconds, so one in four is.
+"""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from random_specs import random_spec
+
+from stepmark.backends.launch import open_session
+from stepmark.checking import Judge
+from stepmark.exporting import export
+from stepmark.suite.adapter import Setup
+from stepmark.suite.drawing import draw
+from stepmark.suite.exports import expectation, sample_inputs
+
+
+@pytest.fixture(scope="module")
+def worker_for(services):
+    workers = {}
+
+    def worker(backend):
+        if backend not in workers or not workers[backend].alive:
+            workers[backend] = services.start(Setup(backend, "compiled", "cpu", 1))
+        return workers[backend]
+
+    yield worker
+    for started in workers.values():
+        started.close()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STEPMARK_RANDOM_SPECS", 9))))
+def test_frameworks_and_files_agree(seed, services, worker_for, tmp_path):
+    problem = draw(random_spec(seed, tmp_path), seed)
+    judge = Judge(services, problem)
+    assert judge.reference, judge.excuse
+    cells = [("mindspore", "eager"), ("mindspore", "compiled"), ("pytorch", "eager")]
+    for backend, mode in [("pytorch", "compiled")] * (seed % 4 == 0) + cells:
+        setup = Setup(backend, mode, "cpu", 1)
+        session = open_session(worker_for(backend), problem, setup)
+        parity = judge.judge(session.call, setup, session.call("first_losses"))
+        assert parity.status == "ok", parity.reason
+
+    # What torch.nn trained is what both exporters get, so the two files must also agree with each other.
+    trained, x = replace(problem, weights=session.call("train").weights), sample_inputs(problem)
+    y = session.call("predict", x)
+    assert np.isfinite(y).all()
+    for backend in ("pytorch", "mindspore"):
+        runner, path = services.onnx_runtime("cpu", 1), tmp_path / f"{backend}.onnx"
+        record = export(services, backend, runner, trained, path, expectation(problem, x, y))
+        assert record.status == "ok", f"{backend}: {record.reason}"
