@@ -73,7 +73,7 @@ def test_every_training_step_draws_new_dropout_masks(worker, backend, mode):
 def test_taylor_mode_builds_only_the_derivatives_that_are_used():
     def products(residual):
         equation = {
-            "domain": dict.fromkeys("xyzt", [0, 1]),
+            "domain": {name: [0, 1] for name in "xyzt"},
             "unknowns": "u",
             "residuals": residual,
             "points": 8,

@@ -95,7 +95,7 @@ def test_weights_trained_under_one_framework_export_under_the_other(tmp_path):
     def stepmark(*arguments):
         subprocess.run([sys.executable, "-m", "stepmark", *arguments], cwd=tmp_path, check=True)
 
-    # The second seed has another split, so its weights are right only with the scaling that is stored with them.
+    # The second seed has another split, so its weights are right only with the scaling stored beside them.
     spec = EXAMPLES / "table.toml"
     stepmark(
         "run",

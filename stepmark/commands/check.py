@@ -22,12 +22,10 @@ def check(specs: Sequence[Spec]) -> None:
         print(f"  data     {model.data}")
         for label, names in zip(("inputs", "outputs"), _columns(spec), strict=True):
             if names:
-                print(
-                    f"  {label:<8} {', '.join(names[:20])}{f', ... ({len(names):,})' if len(names) > 20 else ''}"
-                )
-        print(
-            f"  training {', then '.join(f'{stage.steps:,} steps of {stage.optimizer}' for stage in spec.stages)}"
-        )
+                more = f", ... ({len(names):,})" if len(names) > 20 else ""
+                print(f"  {label:<8} {', '.join(names[:20])}{more}")
+        stages = (f"{stage.steps:,} steps of {stage.optimizer}" for stage in spec.stages)
+        print(f"  training {', then '.join(stages)}")
         for metric, bound in spec.target.items():
             print(f"  target   {metric} {'>=' if metric == 'accuracy' else '<='} {bound:g}")
         rows = [("layer", "type", "output shape", "parameters"), ("", "input", str(model.input_shape), "")]
