@@ -34,15 +34,6 @@ class Dropout(nn.Dropout):
         return x * self.mask[: len(x)] if self.mask is not None and self.training else super().construct(x)
 
 
-class LayerNorm(nn.LayerNorm):
-    def __init__(self, layer: Layer) -> None:
-        super().__init__(layer.in_shape, 1, 1, epsilon=layer.eps)
-        self.normalise = ops.layer_norm(layer.in_shape, layer.eps)
-
-    def construct(self, x: Tensor) -> Tensor:
-        return self.normalise(x, self.gamma, self.beta)
-
-
 def _conv2d(layer: Layer) -> nn.Cell:
     (top, left), channels = layer.padding, (layer.in_shape[0], layer.out_shape[0])
     window = (layer.kernel, layer.stride, "pad", (top, top, left, left), layer.dilation)
@@ -67,7 +58,7 @@ LAYERS: dict[str, Callable[[Layer], nn.Cell]] = {
     "global_avg_pool2d": lambda layer: Apply(lambda x: x.mean((2, 3), keep_dims=True)),
     "flatten": lambda layer: nn.Flatten(),
     "batch_norm": _batch_norm,
-    "layer_norm": LayerNorm,
+    "layer_norm": lambda layer: nn.LayerNorm(layer.in_shape, 1, 1, epsilon=layer.eps),
     "dropout": lambda layer: Dropout(p=layer.p),
     "residual": lambda layer: Residual(),
     "relu": lambda layer: nn.ReLU(),

@@ -114,8 +114,8 @@ def _frozen_batch_norm(eps: float, momentum: float, rank: int) -> Op:
     return batch_norm
 
 
-def layer_norm(shape: Shape, eps: float) -> Op:
-    # Spelt out: the native kernel takes the variance as E[x²] - E[x]², which cancels in float32.
+def _layer_norm(shape: Shape, eps: float) -> Op:
+    # Spelt out, so that one form serves for training and for export.
     axes, floor, mean = tuple(range(1, len(shape) + 1)), constant(eps), ops.ReduceMean(keep_dims=True)
 
     def normalise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -204,7 +204,7 @@ RULES: dict[str, Rule] = {
     "flatten": "{0}.reshape((-1, {a[0]}))",
     "batch_norm": _batch_norm,
     "batch_norm_frozen": _frozen_batch_norm,
-    "layer_norm": layer_norm,
+    "layer_norm": _layer_norm,
     "column": "{0}[:, {a[0]} : {a[0]} + 1]",
     "rows": "{0}[{a[0]} : {a[1]}]",
     "row_mean": "mean_kept({0}, 1)",
