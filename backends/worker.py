@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -28,6 +29,13 @@ class WorkerError(Exception):
 
 class WorkerTimeout(WorkerError):
     """The worker was killed because its time had run out."""
+
+
+def tells_of_a_crash(reason: str | None) -> bool:
+    """Whether a recorded reason holds a WorkerError for a death, a hang or a lack of memory."""
+    return bool(
+        re.search(r"(^|: )(the worker (was|crashed|exited)|ran out of time|out of memory)", reason or "")
+    )
 
 
 class Worker:

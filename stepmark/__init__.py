@@ -3,7 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stepmark.api import ExitCode, Frames, InputError, Run, Spec, build_spec, load_results, load_spec, run
+    from stepmark.api import Run, build_spec, load_results, load_spec, run
+    from stepmark.reports.frames import Frames
+    from stepmark.suite.errors import ExitCode, InputError
+    from stepmark.suite.spec import Spec
 
 __version__ = "0.1.0"
 __all__ = [

@@ -14,24 +14,14 @@ from rich.console import Console
 from stepmark import config, flags, folders, selection, sweeps
 from stepmark.options import Options
 from stepmark.progress import Silent, Terminal
-from stepmark.reports.frames import Frames, load_results
+from stepmark.reports.frames import Frames
+from stepmark.reports.frames import load_results as load_results
 from stepmark.reports.write import write_reports
 from stepmark.runner import run_into
 from stepmark.suite import loading, spec_files
 from stepmark.suite.errors import ExitCode, InputError, at
 from stepmark.suite.spec import Spec
 
-__all__ = [
-    "ExitCode",
-    "Frames",
-    "InputError",
-    "Run",
-    "Spec",
-    "build_spec",
-    "load_results",
-    "load_spec",
-    "run",
-]
 Place = str | os.PathLike[str]
 Names = str | Sequence[str] | None
 

@@ -76,7 +76,9 @@ def run(
             sys.argv[1:] = [*stored, *command[1:], "--resume", "--out", str(out)]
             app(prog_name="stepmark")
     options = Options(
-        *map(flags.names, (backend, mode, device)),
+        flags.names(backend),
+        flags.names(mode),
+        flags.names(device),
         threads=threads,
         seeds=seeds,
         timeout=timeout,

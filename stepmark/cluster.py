@@ -6,10 +6,9 @@ that is chosen here, once nothing else of the run is on its machine.
 
 import logging
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic, sleep
@@ -31,6 +30,7 @@ except ImportError:
     raise InputError("--cluster: needs Dask; install stepmark's `cluster` extra") from None
 
 ATTEMPTS = 3
+POLL_SECONDS = 0.5
 TRANSFER_SECONDS = 600
 _UNKNOWN = Machine("unknown", 0, 0, "unknown", "a lost worker")
 _log = logging.getLogger("stepmark")
@@ -49,13 +49,11 @@ def _patience() -> float:
 
 
 def _met(who: str, answer: Any) -> dict[str, Any]:
-    if isinstance(answer, ImportError | AttributeError):
-        raise InputError(f"{who} can't import stepmark ({answer}); install stepmark {__version__} there")
     if isinstance(answer, BaseException):
-        raise InputError(f"{who} can't run stepmark: {type(answer).__name__}: {answer}")
+        raise InputError(f"{who} can't run stepmark ({answer}); install stepmark {__version__} there")
     if answer["version"] != __version__:
         raise InputError(f"{who} has stepmark {answer['version']}; install stepmark {__version__} there")
-    return answer  # type: ignore[no-any-return]
+    return answer
 
 
 @contextmanager
@@ -96,7 +94,7 @@ class _Dispatcher:
         self._needs_gpu = "gpu" in options.devices
         self._waiting: dict[int, Job] = {}
         self._running: dict[Any, tuple[int, Job, _Node]] = {}
-        self._attempts: Counter[int] = Counter()
+        self._failed_on: defaultdict[int, list[str]] = defaultdict(list)
         self._hardware: dict[tuple[str, int], object] = {}  # that each model and seed is held to
 
     def run(self, work: Sequence[Job]) -> None:
@@ -106,12 +104,14 @@ class _Dispatcher:
             raise InputError(f"the scheduler has no {wanted}, and none came within {_patience():g} s")
         if not self._options.devices:
             self._needs_gpu = any(node.has_gpu for node in self._nodes.values())
+        for cell in filter(is_final, self._ledger.earlier.values()):
+            if machine := self._ledger.results.machines.get(cell.machine):
+                self._hardware[cell.model, cell.seed] = self._kind(machine)
         while self._waiting or self._running:
             if not (self._running or self._await_workers()):
                 raise ConnectionError(f"every worker was lost, and none came within {_patience():g} s")
             self._dispatch()
-            with suppress(TimeoutError, CancelledError):
-                distributed.wait(list(self._running), timeout=1, return_when="FIRST_COMPLETED")
+            sleep(POLL_SECONDS)
             self._look_around()
             self._collect()
 
@@ -122,7 +122,7 @@ class _Dispatcher:
         deadline = monotonic() + _patience()
         self._look_around()
         while not self._able() and monotonic() < deadline:
-            sleep(0.2)
+            sleep(POLL_SECONDS)
             self._look_around()
         return bool(self._able())
 
@@ -138,20 +138,25 @@ class _Dispatcher:
                 facts = _met(f"the worker at {address}", answer)
                 self._nodes[address] = _Node(address, Machine(**facts["machine"]), facts["has_gpu"])
 
-    def _kind(self, node: _Node) -> object:
+    def _kind(self, machine: Machine) -> object:
         """A sweep's variants are set side by side, so they get equal hardware. Cards aren't known here."""
-        return node.machine.processor, node.machine.cores, self._needs_gpu and node.machine.hostname
+        return machine.processor, machine.cores, self._needs_gpu and machine.hostname
 
     def _dispatch(self) -> None:
-        kinds = set(map(self._kind, self._able()))
-        self._hardware = {unit: kind for unit, kind in self._hardware.items() if kind in kinds}
+        hosts = defaultdict(set)
+        for node in self._able():
+            hosts[self._kind(node.machine)].add(node.machine.hostname)
+        self._hardware = {unit: kind for unit, kind in self._hardware.items() if kind in hosts}
         busy = {node.machine.hostname for _, _, node in self._running.values()}
         for node in self._able():
-            kind = self._kind(node)
-            for number, (spec, seed) in self._waiting.items() if node.machine.hostname not in busy else ():
+            host, kind = node.machine.hostname, self._kind(node.machine)
+            for number, (spec, seed) in self._waiting.items() if host not in busy else ():
+                # A broken machine fails fast, and would use up every attempt while the others are busy.
+                if host in (failed := self._failed_on[number]) and hosts[kind].difference(failed):
+                    continue
                 if self._hardware.setdefault((spec.name, seed), kind) == kind:
                     self._send(number, self._waiting.pop(number), node)
-                    busy.add(node.machine.hostname)
+                    busy.add(host)
                     break
 
     def _send(self, number: int, job: Job, node: _Node) -> None:
@@ -188,22 +193,27 @@ class _Dispatcher:
             except InputError:
                 raise
             except Exception as error:
-                self._try_again(number, job, f"{node.machine.hostname}: {str(error) or type(error).__name__}")
+                self._try_again(number, job, node.machine.hostname, str(error) or type(error).__name__)
             else:
                 self._store(delivery)
             finally:
                 future.release()
 
-    def _try_again(self, number: int, job: Job, why: str) -> None:
+    def _try_again(self, number: int, job: Job, host: str, why: str) -> None:
         spec, seed = job
-        self._attempts[number] += 1
-        if self._attempts[number] < ATTEMPTS:
-            _log.warning("%s, seed %d, will run again. On %s", spec.name, seed, why)
+        self._failed_on[number].append(host)
+        if len(self._failed_on[number]) < ATTEMPTS:
+            _log.warning("%s, seed %d, will run again. On %s: %s", spec.name, seed, host, why)
             self._waiting[number] = job
             return
-        lost = {"machine": "lost", "status": "failed", "reason": f"failed {ATTEMPTS} times, last on {why}"}
+        reason = f"failed {ATTEMPTS} times, last on {host}: {why}"
         slots = [s for s in selection.asked_slots(self._options) if s.device == "cpu" or self._needs_gpu]
-        cells = [replace(blank_cell(spec, seed, slot, self._options.threads), **lost) for slot in slots]  # type: ignore[arg-type]
+        finished = {key for key, cell in self._ledger.earlier.items() if is_final(cell)}
+        cells = [
+            replace(cell, machine="lost", status="failed", reason=reason)
+            for slot in slots
+            if (cell := blank_cell(spec, seed, slot, self._options.threads)).key not in finished
+        ]
         self._store(Delivery(cells, {"lost": _UNKNOWN}, {}))
 
     def _store(self, delivery: Delivery) -> None:

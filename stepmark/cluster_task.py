@@ -37,8 +37,8 @@ def pack(job: Job, options: Options) -> bytes:
 
 
 def introduce(dask_worker: Any = None) -> dict[str, Any]:
-    """Plain values, which any version can read."""
-    has_gpu = bool(dask_worker and dask_worker.state.total_resources.get(GPU))
+    """Plain values, which any version can read. The scheduler answers too, and has no `state`."""
+    has_gpu = bool(hasattr(dask_worker, "state") and dask_worker.state.total_resources.get(GPU))
     return {"version": __version__, "has_gpu": has_gpu, "machine": vars(machine.describe()[1])}
 
 
@@ -51,13 +51,13 @@ def run_task(packed: bytes) -> Delivery:
 
     def end_if_cancelled() -> None:
         while not ended.wait(1):
-            if task.state == "cancelled":
+            if task.state == "cancelled" or dask_worker.status.name in ("closing", "closed"):
                 process.kill()
 
     with Worker() as process:
         threading.Thread(target=end_if_cancelled, daemon=True).start()
         try:
-            return process.call(f"{__name__}:run_alone", packed, config.interpreters())  # type: ignore[no-any-return]
+            return process.call(f"{__name__}:run_alone", packed, config.interpreters())
         finally:
             ended.set()
 

@@ -141,7 +141,7 @@ class Group:
         if run := self._runs.get(cell.key):
             self._train(run)
             self._finish(cell)
-        else:
+        elif self._due:
             # It was timed before the run was resumed, and its worker is gone.
             self._runs[cell.key] = run = CellRun(self._services, cell, self._folder)
             run.start()

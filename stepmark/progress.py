@@ -71,7 +71,10 @@ class Terminal:
         if cell.status != "ok":
             self._print(cell, status(cell.status), f": {cell.reason}")
             return
-        parts = [f"{fmean(cell.step_seconds) * 1e3:#9.3g} ms a step   parity ", status(cell.parity.status)]
+        parts: list[str | tuple[str, str]] = [
+            f"{fmean(cell.step_seconds) * 1e3:#9.3g} ms a step   parity ",
+            status(cell.parity.status),
+        ]
         if cell.target_met is not None:
             parts += ["   target ", status("met" if cell.target_met else "missed")]
         self._print(cell, *parts)

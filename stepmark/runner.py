@@ -67,7 +67,9 @@ class Ledger:
         self.results.machines.update(machines or {})
         if any(cell.machine not in self.results.machines for cell in cells):
             self.results.machines.update([machine.describe()])
-        self.results.cells = list(self._cells.values())
+        # The order of the run, and not that in which a cluster happens to finish.
+        place = {spec_hash: number for number, spec_hash in enumerate(self.results.models)}
+        self.results.cells = sorted(self._cells.values(), key=lambda c: (place.get(c.spec_hash, 0), c.seed))
         write_results(self.results, self._path)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepmark.backends.registry import backend, backend_names
-from stepmark.backends.worker import WorkerError
+from stepmark.backends.worker import WorkerError, tells_of_a_crash
 from stepmark.options import Options
 from stepmark.services import Services
 from stepmark.suite.adapter import DEVICES, MODES, Setup
@@ -105,6 +105,9 @@ def require_named(cells: Sequence[Cell], options: Options) -> None:
 def _cell_code(cell: Cell) -> ExitCode:
     if cell.status in ("failed", "timeout"):
         return ExitCode.CHECK_FAILED if cell.diverged_at_step else ExitCode.CRASHED
+    # The workers that export and that compute the reference count too.
+    if tells_of_a_crash(cell.parity.reason) or tells_of_a_crash(cell.onnx.reason if cell.onnx else None):
+        return ExitCode.CRASHED
     missed = (
         cell.parity.status == "mismatch"
         or cell.target_met is False

@@ -14,7 +14,7 @@ MAX_VARIANTS = 1000
 def _values(text: str) -> list[Any]:
     """TOML values, separated by commas. Words need no quotes."""
     try:
-        return tomllib.loads(f"values = [{text}]")["values"]  # type: ignore[no-any-return]
+        return tomllib.loads(f"values = [{text}]")["values"]
     except RecursionError:
         raise InputError("--set: a value is nested too deeply") from None
     except tomllib.TOMLDecodeError:

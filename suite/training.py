@@ -189,7 +189,10 @@ class Training:
     def _save(self, stepper: Stepper) -> None:
         if self._checkpoint:
             arrays = stepper.get_state() | {f"best.{name}": array for name, array in self._best.items()}
-            arrays |= {"record": np.array(json.dumps(asdict(self._record))), "losses": np.array(self._losses)}
+            arrays |= {
+                "record": np.array(json.dumps(asdict(self._record)).encode()),
+                "losses": np.array(self._losses),
+            }
             arrays["every"] = np.array(self._checkpoint_every)
             if self._spec.equation:
                 arrays["points"] = self._points

@@ -78,6 +78,12 @@ class Bench:
         specs = load_specs(["line.toml"], variants=variants)
         return runner.run(specs, Options(out=Path(out), **options)).cells
 
+    def await_fault(self, parent):
+        """Returns the name of the machine where the toy's fault has struck."""
+        wait_until(lambda: parent.poll() is not None or (self.mark.exists() and self.mark.read_text()))
+        assert parent.poll() is None, parent.stdout.read()
+        return self.mark.read_text()
+
     def strays(self):
         """Living processes that came from here, other than those that a test started itself."""
         known, found = {os.getpid(), *(process.pid for process in self._started)}, []

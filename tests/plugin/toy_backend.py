@@ -36,6 +36,7 @@ class Toy:
         return lambda x: {"y": forward(weights, x)}
 
     def export(self, program, weights, x, path):
+        toy_faults.on_export()
         from onnx import TensorProto, helper, numpy_helper, save
 
         ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None])] for name in "xy"]

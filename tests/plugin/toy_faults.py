@@ -1,4 +1,4 @@
-"""What goes wrong in the toy backend on demand. TOY_FAULT is "KIND MODE SEED"; it strikes in mid-training."""
+"""What goes wrong in the toy backend on demand. TOY_FAULT="KIND MODE SEED" strikes in mid-training."""
 
 import os
 import platform
@@ -10,6 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from stepmark.suite.errors import Unsupported
+
+
+def on_export():
+    if os.environ.get("TOY_FAULT") == "export":
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Faults:
