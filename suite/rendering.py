@@ -7,6 +7,7 @@ numbered names and numbers alone: nothing that a user wrote can reach it.
 
 import atexit
 import importlib.util
+import os
 import shutil
 import sys
 import tempfile
@@ -44,7 +45,7 @@ class Target:
 
 @cache
 def _folder() -> Path:
-    folder = tempfile.mkdtemp(prefix="stepmark-")
+    folder = tempfile.mkdtemp(prefix="stepmark-", dir=os.environ.get("STEPMARK_SCRATCH"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
 

@@ -155,7 +155,6 @@ def test_a_damaged_checkpoint_or_a_changed_spec_is_refused(bench):
         bench.run("out", modes=["eager"], resume=True)
 
 
-@pytest.mark.xfail(strict=True, reason="rendering makes its folder outside the worker's scratch folder")
 def test_rendered_programs_go_with_their_worker(bench):
     with Worker() as worker:
         folder = worker.call("stepmark.suite.rendering:_folder")
