@@ -66,4 +66,4 @@ def backend(name: str) -> Backend:
         return BUILT_IN[name]
     if name not in backend_names():
         raise InputError(f"unknown backend {name!r}; {nearest(name, backend_names())}")
-    return entry_points(group="stepmark.backends")[name].load()  # type: ignore[no-any-return]
+    return entry_points(group="stepmark.backends")[name].load()

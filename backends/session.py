@@ -35,7 +35,7 @@ def runtime(setup: Setup) -> Runtime:
     chosen = backend(setup.backend)
     if find_spec(chosen.package) is None:
         raise Unsupported(f"{chosen.package} is not installed; {chosen.install}")
-    return resolve_name(chosen.runtime)(setup)  # type: ignore[no-any-return]
+    return resolve_name(chosen.runtime)(setup)
 
 
 def start(setup: Setup) -> tuple[dict[str, str], str | None]:
@@ -109,7 +109,7 @@ class Session:
     def examine(self, method: str, *arguments: Any) -> list[Check]:
         """Calls a method of `parity.Examiner`."""
         self._timed = None
-        return getattr(self._examiner, method)(*arguments)  # type: ignore[no-any-return]
+        return getattr(self._examiner, method)(*arguments)
 
     def train(self, checkpoint: Path | None = None, checkpoint_every: int | None = None) -> Trained:
         def report(point: Progress | None) -> None:

@@ -26,7 +26,8 @@ def output_formulas(spec: Spec, names: tuple[str, ...]) -> dict[str, Formula]:
     if not (equation := spec.equation):
         raise InputError(f"--outputs: {spec.name} has no equation, so its only output is y")
     residuals = dict(zip(equation.residual_names, equation.terms[0].residuals, strict=True))
-    scope, formulas = Scope(equation.variables, equation.unknowns, differentiable=True), {}
+    scope = Scope(equation.variables, equation.unknowns, differentiable=True)
+    formulas: dict[str, Formula] = {}
     for name in names:
         with at(f"--outputs {name}"):
             if name == "residual" or name in residuals:
@@ -61,7 +62,7 @@ def expected_outputs(
     terms = {
         (name, term): term for name in formulas for term in summands(formulas[name]) if term[0] != "number"
     }
-    wanted = {**formulas, **terms}
+    wanted = dict([*formulas.items(), *terms.items()])
     try:
         values = services.reference("formulas", bare, wanted, x)
     except Unsupported:

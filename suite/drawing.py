@@ -37,7 +37,7 @@ def _scaling(values: Array) -> Scaling:
         f(values, axes, np.float64, keepdims=True).astype(np.float32) for f in (np.mean, np.std)
     )
     varies = values.max(axes, keepdims=True) > values.min(axes, keepdims=True)
-    return Scaling(mean, np.where(varies & (deviation > 0), deviation, np.float32(1)))
+    return Scaling(np.asarray(mean), np.where(varies & (deviation > 0), deviation, np.float32(1)))
 
 
 def _split(data: StoredData, seed: int) -> tuple[Samples, Samples]:
@@ -49,7 +49,8 @@ def _split(data: StoredData, seed: int) -> tuple[Samples, Samples]:
 
 
 def _formula_samples(data: FormulaData, random: np.random.Generator, fresh: bool) -> Samples:
-    count, columns = TEST_POINTS if fresh else data.samples, []
+    count = TEST_POINTS if fresh else data.samples
+    columns: list[Array] = []
     for source in data.inputs.values():
         if fresh and source.kind == "even":
             source = Distribution("uniform", bounds=source.bounds)

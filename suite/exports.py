@@ -21,10 +21,9 @@ class Expectation:
 
 def sample_inputs(problem: Problem, rows: int = SAMPLE_ROWS) -> Array:
     """Rows in the user's units, from all over the test data, or where an equation's residual is defined."""
+    if problem.spec.equation:
+        return problem.fresh_points(rows, "export")
     random = generator(problem.seed, "export")
-    if equation := problem.spec.equation:
-        ((box, _),) = equation.terms[0].regions
-        return random.uniform(*np.array(box).T, (rows, len(box))).astype(np.float32)
     return problem.inputs(problem.test.x[np.resize(random.permutation(len(problem.test.x)), rows)])
 
 

@@ -47,7 +47,7 @@ class Node:
 
     def __pow__(self, power: Value) -> Value:
         if isinstance(power, Node):
-            return FUNCTIONS.exp(power * self.apply("log"))  # type: ignore[no-any-return]
+            return FUNCTIONS.exp(power * self.apply("log"))
         if power != int(power):
             return self.apply("pow", power)
         if power <= 0:
@@ -56,7 +56,7 @@ class Node:
         return root * root * (self if power % 2 else 1.0)
 
     def __rpow__(self, base: float) -> Value:
-        return FUNCTIONS.exp(self * math.log(base))  # type: ignore[no-any-return]
+        return FUNCTIONS.exp(self * math.log(base))
 
     __radd__, __rmul__ = __add__, __mul__
 

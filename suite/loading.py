@@ -164,7 +164,8 @@ def _formula_data(table: FormulaDataTable) -> FormulaData:
             outputs[name] = Scope(tuple(inputs)).parse(text)
             equations.check_finite(outputs[name], tuple(inputs), equations.probe_points(box))
     with at("data.noise"):
-        return FormulaData(inputs, outputs, table.samples, table.noise and networks.distribution(table.noise))
+        noise = networks.distribution(table.noise) if table.noise else None
+    return FormulaData(inputs, outputs, table.samples, noise)
 
 
 def _stored_data(table: StoredDataTable, model: ModelTable, loss: str, data_dir: Path | None) -> StoredData:

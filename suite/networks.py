@@ -67,7 +67,9 @@ def _layers(tables: list[dict[str, Any]], shape: Shape, key: str, prefix: str) -
     layers = []
     for number, table in enumerate(tables, 1):
         position, place = f"{prefix}{number}", f"{key}[{number}]"
-        settings = {name: tuple(value) if isinstance(value, list) else value for name, value in table.items()}
+        settings: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in table.items()
+        }
         if "kernel" in settings:
             settings.setdefault("stride", settings["kernel"])
         if "layers" in settings:

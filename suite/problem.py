@@ -50,6 +50,15 @@ class Problem:
             x = np.repeat(x, self.spec.network.in_shape[0] // x.shape[1], axis=1)
         return x
 
+    def fresh_points(self, count: int, purpose: str, *counters: int) -> Array:
+        """Uniform points where the equation's residual is defined."""
+        assert self.spec.equation
+        ((box, _),) = self.spec.equation.terms[0].regions
+        low, high = np.array(box).T
+        return (
+            generator(self.seed, purpose, *counters).uniform(low, high, (count, len(box))).astype(np.float32)
+        )
+
     def training_rows(self, rows: Array | slice = slice(None)) -> Samples:
         """Training data as the network and the loss see it."""
         x, y = self.inputs(self.train.x[rows]), self.train.y[rows]

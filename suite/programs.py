@@ -73,7 +73,7 @@ class _Builder:
                 # Spelt out, so that Taylor mode needs no rule for it.
                 centred = h - h.apply("row_mean")
                 deviation = FUNCTIONS.sqrt(linear_op("row_mean", centred * centred) + layer.eps)
-                return centred / deviation * weights[0] + weights[1]  # type: ignore[no-any-return]
+                return centred / deviation * weights[0] + weights[1]
             case "layer_norm":
                 return h.apply("layer_norm", *weights, attrs=(layer.in_shape, layer.eps))
             case "dropout" if self.training and layer.p:
@@ -104,7 +104,7 @@ class _EquationBuilder(_Builder):
 
         variables, unknowns = self.equation.variables, self.equation.unknowns
         point, outputs = columns(self.x, len(variables)), columns(self._outputs, len(unknowns))
-        return evaluate(  # type: ignore[no-any-return]
+        return evaluate(
             formula,
             solution(self.equation, point, outputs, FUNCTIONS),
             FUNCTIONS,

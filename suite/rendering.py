@@ -86,4 +86,4 @@ def render(program: Program, target: Target) -> Callable[..., Any]:
     module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
     vars(module).update(names)
     spec.loader.exec_module(module)
-    return module.program  # type: ignore[no-any-return]
+    return module.program

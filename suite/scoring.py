@@ -7,7 +7,7 @@ import numpy as np
 
 from stepmark.suite.adapter import Adapter, Runtime
 from stepmark.suite.formula import solution
-from stepmark.suite.problem import Problem, generator
+from stepmark.suite.problem import Problem
 from stepmark.suite.programs import conditions_program, formulas_program
 from stepmark.suite.spec import Array, Arrays, Network
 
@@ -58,12 +58,6 @@ class Scorer:
             return 0.0
         return float(self._runtime.evaluator(self._conditions, weights)(self._problem.train.x)["loss"])
 
-    def fresh_points(self, count: int, purpose: str, *counters: int) -> Array:
-        assert self._problem.spec.equation
-        ((box, _),) = self._problem.spec.equation.terms[0].regions
-        random = generator(self._problem.seed, purpose, *counters)
-        return random.uniform(*np.array(box).T, (count, len(box))).astype(np.float32)
-
     def metrics(self, weights: Arrays, with_residual: bool = True) -> dict[str, float]:
         """Of the adapter as it stands, which must hold `weights`."""
         problem, metrics = self._problem, {}
@@ -74,7 +68,7 @@ class Scorer:
             score = class_metrics if problem.spec.loss == "cross_entropy" else value_metrics
             metrics = score(predicted, problem.test.y)
         if problem.spec.equation and with_residual:
-            residuals = self.residuals(weights, self.fresh_points(RESIDUAL_POINTS, "residual metric"))
+            residuals = self.residuals(weights, problem.fresh_points(RESIDUAL_POINTS, "residual metric"))
             metrics["residual"] = float(np.sqrt(np.mean(residuals**2)))
         return metrics
 

@@ -43,7 +43,8 @@ def stage(table: StageTable, key: str, network: Network, rows: int, is_equation:
     settings = table.model_dump(exclude_none=True, exclude={"epochs"})
     settings |= {"steps": steps, "batch": batch, "betas": tuple(table.betas)}
     # As in PyTorch, adamw alone decays by default.
-    built = Stage(**{"weight_decay": 0.01 if table.optimizer == "adamw" else 0.0} | settings)
+    settings.setdefault("weight_decay", 0.01 if table.optimizer == "adamw" else 0.0)
+    built = Stage(**settings)
     _check_fit(built, key, network, rows)
     return built
 

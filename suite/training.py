@@ -154,7 +154,7 @@ class Training:
         def squares(points: Array) -> Array:
             return self._scorer.residuals(state, points) ** 2 @ term.weights
 
-        score = squares(self._scorer.fresh_points(many, "judging")).mean() + self._scorer.condition_loss(
+        score = squares(self._problem.fresh_points(many, "judging")).mean() + self._scorer.condition_loss(
             state
         )
         if score < self._record.best_score:
@@ -166,7 +166,7 @@ class Training:
             stepper.set_state(state | self._best, stepper.step)
             self._record.best_score, self._best = inf, {}
             return
-        candidates = self._scorer.fresh_points(many, "candidates", self._record.step)
+        candidates = self._problem.fresh_points(many, "candidates", self._record.step)
         size = np.sqrt(squares(candidates))
         check_finite(size.max(keepdims=True), self._record.step - 1)
         odds = size / (size.mean() or 1) + 1

@@ -73,7 +73,7 @@ class Compiled(Trainer):
                 losses += (loss,)
             return ops.stack(losses)
 
-        return ms.jit(steps)  # type: ignore[no-any-return]
+        return ms.jit(steps)
 
     def _gradient_graph(self) -> Callable[..., Tensor]:
         loss_and_gradients, weights = self._loss_and_gradients, self._weights
@@ -90,7 +90,7 @@ class Compiled(Trainer):
                 flat += (gradients[i].reshape((-1,)),)
             return ops.concat(flat)
 
-        return ms.jit(gradient)  # type: ignore[no-any-return]
+        return ms.jit(gradient)
 
     def run(self, plan: Plan) -> Array:
         terms, start, losses = update_terms(self._stage, plan), 0, []

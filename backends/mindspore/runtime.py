@@ -25,7 +25,7 @@ from stepmark.suite.spec import Array, Arrays
 
 @lru_cache(16)
 def _graph(program: Program) -> Callable[..., Any]:
-    return ms.jit(render(program, ops.target()))  # type: ignore[no-any-return]
+    return ms.jit(render(program, ops.target()))
 
 
 class _Model(nn.Cell):

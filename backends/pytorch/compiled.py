@@ -107,7 +107,7 @@ class Compiled:
                 t |= {name: t[name].index_select(0, rows) for name in ("x", "y")}
             if self._channels_last:
                 t["x"] = t["x"].permute(0, 3, 1, 2)
-            return function(*(t[name] for name in program.inputs))  # type: ignore[no-any-return]
+            return function(*(t[name] for name in program.inputs))
 
         return call
 
