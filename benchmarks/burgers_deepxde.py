@@ -12,7 +12,7 @@ from torch import Tensor
 from stepmark.suite.scoring import value_metrics
 from stepmark.suite.spec import Samples
 
-ADAM_STEPS, LBFGS_STEPS = 15_000, 15_000
+ADAM_STEPS = 15_000
 SCORE_EVERY = 50  # evaluations of the loss
 
 
@@ -65,7 +65,8 @@ def train(seed: int, reference: Samples, target: float, most_steps: int | None) 
     ]
     data = dde.data.TimePDE(domain, residual, conditions, num_domain=2540, num_boundary=80, num_initial=160)
     model = dde.Model(data, net)
-    dde.optimizers.set_LBFGS_options(maxiter=most_steps or LBFGS_STEPS)
+    if most_steps:
+        dde.optimizers.LBFGS_options.update(maxiter=most_steps, iter_per_step=most_steps)
     model.compile("adam", lr=1e-3)
     watch.start()
     with suppress(Reached):
