@@ -4,15 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from test_resuming import DROPOUT, SEARCH, bits
 
 from stepmark.backends.launch import open_session
 from stepmark.checking import Judge
 from stepmark.options import Options
 from stepmark.runner import run
 from stepmark.selection import exit_code, has_gpu_driver, obstacle
-from stepmark.suite.adapter import Setup
+from stepmark.suite.adapter import MODES, Setup
 from stepmark.suite.drawing import draw
-from stepmark.suite.loading import load_spec
+from stepmark.suite.loading import build_spec, load_spec
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = pytest.mark.skipif(not has_gpu_driver(), reason="this machine has no NVIDIA driver")
@@ -30,12 +31,14 @@ def session(services, backend, mode, source, tf32=False):
     return problem, setup, open_session(services.start(setup), problem, setup)
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("example", ["images", "oscillator", "table"])
 def test_trains_as_the_reference_does_and_exports(backend, mode, example, tmp_path):
-    options = Options((backend,), (mode,), ("gpu",), out=tmp_path)
+    options = Options((backend,), (mode,), ("gpu",), threads=2, out=tmp_path)
     (cell,) = run([load_spec(EXAMPLES / f"{example}.toml")], options).cells
-    assert (cell.status, cell.parity.status, cell.target_met) == ("ok", "ok", True), cell.reason or cell.parity
+    assert cell.status == "ok", cell.reason
+    assert cell.parity.status == "ok", cell.parity.reason
+    assert cell.target_met, cell.metrics
     assert exit_code([cell], options) == 0
     assert cell.device_name and cell.peak_device_memory_bytes > 0 and cell.choices["tf32"] is False
     assert cell.onnx.status == "ok"
@@ -67,3 +70,17 @@ def test_a_replayed_graph_draws_new_dropout_masks(services, backend, tmp_path):
     *_, cell = session(services, backend, "compiled", tmp_path / "noisy.toml")
     means = [point.loss for point in cell.call("train").record.history]
     assert len(np.unique(means)) == len(means) == 100
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("tables", "every"), [(DROPOUT, 11), (SEARCH, 15)], ids=["dropout", "search"])
+def test_resumed_weights_equal_those_of_an_unbroken_run(services, backend, mode, tables, every, tmp_path):
+    problem, setup = draw(build_spec("resumed", tables), 0), Setup(backend, mode, "gpu", 1)
+    endings, seen = [], []
+    for _ in ("unbroken", "resumed"):
+        with services.start(setup) as worker:
+            seen.clear()
+            cell = open_session(worker, problem, setup)
+            endings.append(bits(cell.call("train", tmp_path / "last.npz", every, on_event=seen.append)))
+    assert seen[0].step > every
+    assert endings[0] == endings[1]
