@@ -1,4 +1,4 @@
-"""Parity: holds an adapter's own step against the float64 reference, and names what diverges first.
+"""Parity: holds an adapter's own step against the float64 reference.
 
 Each checked update starts from the reference's state, so that rounding can't grow from one to the next.
 """
@@ -6,7 +6,7 @@ Each checked update starts from the reference's state, so that rounding can't gr
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import sqrt
 
 import numpy as np
@@ -20,6 +20,7 @@ from stepmark.suite.weights import flatten, unflatten
 
 FIRST_LOSSES = 10
 DROPOUT_SIGMAS = 6
+SHORT_BATCH = "a short batch"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,17 +40,24 @@ class Update:
     rows: Array | None
     before: Arrays
     after: Expected
+    note: str = ""  # what sets it apart from the run's other updates
+    rate: float | None = None  # in place of the schedule's
 
     @property
     def label(self) -> str:
-        return f"{f'stage {self.stage + 1}, ' if self.stage else ''}update {self.step + 1}"
+        stage = f"stage {self.stage + 1}, " if self.stage else ""
+        return f"{stage}update {self.step + 1}{self.note and f' ({self.note})'}"
+
+
+def latest(updates: list[Update]) -> Update:
+    return max(updates, key=lambda update: (update.stage, update.step))
 
 
 @dataclass(frozen=True, eq=False)
 class Reference:
     updates: list[Update]
     first_losses: Expected  # of a run that is left to itself, as "loss"
-    prediction: Expected  # in evaluation mode, from the state before the last update, as "prediction"
+    prediction: Expected  # in evaluation mode, from the state before the latest update, as "prediction"
 
 
 def dropout_masks(problem: Problem) -> Arrays:
@@ -74,9 +82,8 @@ def _check(name: str, found: Array, expected: Expected, when: str) -> Check:
         words = name[len(f"layer{position}.") :].split(".")
         layer, quantity, what = position, words[-1], f"layer {position} {' '.join(words)}"
     if found.shape != value.shape:
-        return Check(
-            quantity, layer, f"{when}, {what} (shape {list(found.shape)}, not {list(value.shape)})", None, 0
-        )
+        shapes = f"has the shape {list(found.shape)}, not {list(value.shape)}"
+        return Check("shape", layer, f"{when}, {what}: {shapes}", None, 0)
     error = np.abs(found - value).ravel()
     rounding = np.broadcast_to(expected.rounding[name], value.shape).ravel()
     worst = np.argmax(error / np.maximum(rounding, 1e-200))
@@ -92,24 +99,17 @@ def failure(checks: Iterable[Check]) -> Check | None:
     return next((check for check in checks if not check.passed), None)
 
 
-def describe(check: Check) -> str:
-    if check.error is None:
-        return f"{check.where}: not a finite number"
-    return f"{check.where}: off by {check.error:.1e}, rounding explains {check.rounding:.1e}".replace(
-        "e-0", "e-"
-    )
+def closeness(check: Check) -> float:
+    """The error as a multiple of what rounding explains."""
+    return np.inf if check.error is None else check.error / max(check.rounding, 1e-200)
 
 
 def verdict(checks: list[Check], reason: str | None) -> Parity:
     """Keeps the worst check of each quantity in each layer."""
-
-    def badness(check: Check) -> float:
-        return np.inf if check.error is None else check.error / max(check.rounding, 1e-200)
-
     worst: dict[tuple[str | None, str], Check] = {}
     for check in checks:
         key = (check.layer, check.quantity)
-        worst[key] = max(worst.get(key, check), check, key=badness)
+        worst[key] = max(worst.get(key, check), check, key=closeness)
     return Parity("mismatch" if reason else "ok", reason, list(worst.values()))
 
 
@@ -129,26 +129,40 @@ class Examiner:
         loss, gradient = self._adapter.gradient(flatten(update.before, self._shapes), update.rows)
         return {"loss": np.array(loss)} | unflatten(gradient, self._shapes, ".gradient")
 
-    def step(self, update: Update) -> list[Check]:
+    def _stepped(self, update: Update, native_dropout: bool = False) -> Arrays:
         self._enter(update)
+        if native_dropout:
+            self._adapter.set_masks(None)
         schedule = Schedule(self._problem, update.stage)
         if schedule.stage.searches_line:
-            found = self._gradient(update)
-        else:
-            (loss,) = self._adapter.run(schedule.plan(update.step, update.rows))
-            found = {"loss": np.array(loss)} | self._adapter.get_state()
-        return compare(found, update.after, update.label)
+            return self._gradient(update)
+        plan = schedule.plan(update.step, update.rows)
+        (loss,) = self._adapter.run(replace(plan, rates=np.array([update.rate])) if update.rate else plan)
+        return {"loss": np.array(loss)} | self._adapter.get_state()
 
-    def probe(self, update: Update, expected: Expected) -> list[Check]:
-        """Outputs, derivatives, residuals, the loss and gradients, in the order in which they are computed."""
+    def step(self, update: Update) -> list[Check]:
+        return compare(self._stepped(update), update.after, update.label)
+
+    def stride(self, update: Update) -> float | None:
+        """How far the weights move, as a multiple of how far they should, if one factor fits them all."""
+        after = update.after
+        before, found, wanted, rounding = (
+            flatten(arrays, self._shapes).astype(np.float64)
+            for arrays in (update.before, self._stepped(update), after.values, after.rounding)
+        )
+        moved, due = (found - before) / rounding, (wanted - before) / rounding
+        factor = float(moved @ due / max(due @ due, 1e-200))
+        return factor if np.abs(moved - factor * due).max() <= max(1, abs(factor)) else None
+
+    def probed(self, update: Update) -> Arrays:
+        """Outputs, derivatives, residuals, the loss and gradients."""
         self._enter(update)
-        return compare(self._adapter.probe(update.rows) | self._gradient(update), expected, update.label)
+        return self._adapter.probe(update.rows) | self._gradient(update)
 
-    def evaluation(self, update: Update, expected: Expected) -> list[Check]:
+    def predicted(self, update: Update) -> Arrays:
         self._enter(update)
         self._adapter.set_masks(None)
-        found = {"prediction": self._adapter.predict(prediction_input(self._problem))}
-        return compare(found, expected, "evaluation mode")
+        return {"prediction": self._adapter.predict(prediction_input(self._problem))}
 
     def native_dropout(self, update: Update) -> list[Check]:
         """The framework's own masks can't match the reference's, so they are judged by what they do."""
@@ -167,7 +181,20 @@ class Examiner:
                 np.stack([d[name] for d in draws]) for name in (sources[layer.name], f"{layer.name}.output")
             )
             checks += _dropout_checks(layer, before, after)
-        return checks
+        return checks + self._renewal_in_step(update, layers, draws)
+
+    def _renewal_in_step(self, update: Update, layers: list[Layer], draws: list[Arrays]) -> list[Check]:
+        """The probes have a graph of their own. Where masks sway their output, they must sway the step's."""
+        one, other = draws[:2]
+        names = [f"{layer.name}.output" for layer in layers]
+        redrawn = sum(int(((one[name] == 0) != (other[name] == 0)).sum()) for name in names)
+        last = f"{self._problem.spec.network.layers[-1].name}.output"
+        if redrawn < 30 or np.abs(one[last] - other[last]).max() <= 1e-2 * np.abs(one[last]).max():
+            return []
+        first = self._stepped(update, native_dropout=True)
+        repeats = (self._stepped(update, native_dropout=True) for _ in range(2))
+        frozen = all(np.array_equal(again[name], first[name]) for again in repeats for name in first)
+        return [Check("mask renewal", None, "dropout mask renewal between steps", float(frozen), 0.5)]
 
 
 def _inputs(layers: tuple[Layer, ...], source: str) -> Iterable[tuple[str, str]]:
@@ -215,18 +242,3 @@ def first_loss_checks(losses: list[float], reference: Reference) -> list[Check]:
         )
         for step, (loss, value, bound) in enumerate(zip(losses, values, rounding, strict=False), 1)
     ]
-
-
-def blame(step_failure: Check, probes: list[Check]) -> str:
-    """The first thing that diverges, and where to look."""
-    if (first := failure(probes)) is None:
-        if step_failure.quantity == "loss":
-            return f"{describe(step_failure)}; the forward pass alone agrees, so look at how the step takes its batch"
-        part = "running statistics" if step_failure.quantity.startswith("running") else "optimizer"
-        return f"{describe(step_failure)}; forward pass and gradients agree, so look at the {part}"
-    hint = {
-        "output": "its input agrees, so look at this layer",
-        "loss": "everything before it agrees, so look at the loss",
-        "gradient": "the forward pass agrees, so look at the backward pass, from this layer up to the next with weights",
-    }.get(first.quantity, "every layer's output agrees, so look at the derivatives and the formula")
-    return f"{describe(first)}; {hint}"

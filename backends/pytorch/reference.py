@@ -1,5 +1,6 @@
 """The float64 reference: torch.nn, torch.optim and nested autograd, with no update code of stepmark's."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,15 @@ from torch.optim import lr_scheduler
 from stepmark.backends.pytorch.arrays import fill, to_numpy
 from stepmark.backends.pytorch.layers import Modules
 from stepmark.backends.pytorch.rounding import ROUNDOFF, Passes, formula_values
-from stepmark.suite.parity import FIRST_LOSSES, Expected, Reference, Update, prediction_input
+from stepmark.suite.parity import (
+    FIRST_LOSSES,
+    SHORT_BATCH,
+    Expected,
+    Reference,
+    Update,
+    latest,
+    prediction_input,
+)
 from stepmark.suite.problem import Problem, generator
 from stepmark.suite.schedules import Schedule
 from stepmark.suite.spec import Array, Arrays, Formula, Stage
@@ -18,6 +27,7 @@ from stepmark.suite.stepping import fresh_state
 # Four updates show eps, bias correction, momentum and decay. Models that are cheap to check get more.
 FEWEST_UPDATES = 4
 DRIFT_MARGIN = 4
+MAGNIFYING_RATE = 1024.0
 
 
 def _optimizer(parameters: list[torch.Tensor], stage: Stage, step: int) -> torch.optim.Optimizer:
@@ -51,11 +61,17 @@ def _updated(stage: Stage, step: int, state: Arrays, gradients: Arrays) -> Array
     return {name: tensor.numpy() for name, tensor in (tensors | slots).items()}
 
 
+def _is_finite(update: Update) -> bool:
+    arrays = (*update.after.values.values(), *update.after.rounding.values())
+    return all(np.abs(array).max() < 1e30 for array in arrays)
+
+
 class _Trajectory:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._spec, self._passes = problem, problem.spec, Passes(problem)
         self._names = list(self._spec.network.parameters)
-        self._least_widening = np.inf
+        # The stage's update that ties blur least: by how much they do, the update, and its pass.
+        self._sharpest: tuple[float, Update, Expected] | None = None
 
     def _gradients(self, found: Arrays) -> Arrays:
         return {name: found[f"{name}.gradient"] for name in self._names}
@@ -68,20 +84,19 @@ class _Trajectory:
         count = len(self._problem.train.x if rows is None else rows)
         return self._passes.expect(partial(self._passes.training, state, rows, False), count)
 
-    def update(self, number: int, step: int, state: Arrays, rows: Array | None) -> Update:
-        """The gradient's allowance goes through the optimizer, so each weight gets what is due to it."""
-        stage = self._spec.stages[number]
+    def update(self, number: int, step: int, state: Arrays, rows: Array | None, note: str = "") -> Update:
         exact, widening = self._pass(state, rows)
-        self._least_widening = min(self._least_widening, widening)
+        after = self._after(self._spec.stages[number], step, state, exact)
+        update = Update(number, step, rows, state, after, note)
+        if _is_finite(update) and (not self._sharpest or widening < self._sharpest[0]):
+            self._sharpest = widening, update, exact
+        return update
+
+    def _after(self, stage: Stage, step: int, state: Arrays, exact: Expected) -> Expected:
+        """The gradient's allowance goes through the optimizer, so each weight gets what is due to it."""
         if stage.searches_line:
             kept = [name for name in exact.values if name not in self._spec.network.statistics]
-            return Update(
-                number,
-                step,
-                rows,
-                state,
-                Expected({name: exact.values[name] for name in kept}, exact.rounding),
-            )
+            return Expected({name: exact.values[name] for name in kept}, exact.rounding)
         gradients, slack = self._gradients(exact.values), self._gradients(exact.rounding)
         slack = {
             name: slack[name] + 4 * ROUNDOFF * stage.weight_decay * np.abs(state[name]) for name in slack
@@ -102,7 +117,7 @@ class _Trajectory:
             rounding[name] = (2 * spread + coarseness * change + stored).astype(np.float32)
         values = {name: exact.values[name] for name in ("loss", *self._spec.network.statistics)}
         values |= {name: value.astype(np.float32) for name, value in after.items()}
-        return Update(number, step, rows, state, Expected(values, exact.rounding | rounding))
+        return Expected(values, exact.rounding | rounding)
 
     def stage_updates(self, number: int, weights: Arrays) -> list[Update]:
         schedule = Schedule(self._problem, number)
@@ -114,22 +129,47 @@ class _Trajectory:
         if schedule.first_short_step is not None and self._spec.work_per_step < 2e8:
             steps.append(schedule.first_short_step)
         state, updates = fresh_state(self._spec, stage, weights), []
+        self._sharpest, extra = None, []
         for step in [0] if stage.searches_line else sorted({step for step in steps if step < stage.steps}):
-            update = self.update(number, step, state, schedule.rows(step))
+            rows = schedule.rows(step)
+            short = rows is not None and len(rows) < schedule.batch
+            update = self.update(number, step, state, rows, SHORT_BATCH if short else "")
             # Past this point the reference itself has diverged, and there is nothing to agree with.
-            if not all(
-                np.abs(v).max() < 1e30
-                for v in (*update.after.values.values(), *update.after.rounding.values())
-            ):
+            if not _is_finite(update):
                 break
             updates.append(update)
+            if not step and self._sharpest and stage.optimizer in ("adam", "adamw"):
+                extra = self._update_that_shows_eps(*self._sharpest[1:])
             state = self._next_state(state, state, update.after.values)
-        if updates and stage.batch and self._least_widening > 1:
+        if self._sharpest and stage.batch and self._sharpest[0] > 1:
             updates += self._update_without_ties(number, updates[-1], stage.batch)
-        return updates
+        if self._sharpest and stage.optimizer == "sgd" and not stage.slots:
+            updates.append(self._magnified(stage, *self._sharpest[1:]))
+        return list(filter(_is_finite, updates + extra))
+
+    def _update_that_shows_eps(self, first: Update, exact: Expected) -> list[Update]:
+        """Beside large gradients eps is lost in rounding. Shrinking the last layer shrinks all before it."""
+        stage, network = self._spec.stages[first.stage], self._spec.network
+        last, gradients = f"{network.layers[-1].name}.weight", self._gradients(exact.values)
+        if last not in gradients or last == self._names[0]:
+            return []
+        other = _updated(replace(stage, eps=4 * stage.eps), 0, first.before, gradients)
+        if any((np.abs(other[n] - first.after.values[n]) > first.after.rounding[n]).any() for n in gradients):
+            return []
+        factor = np.clip(100 * stage.eps / np.abs(gradients[self._names[0]]).max(), ROUNDOFF, 1)
+        state = first.before | {last: (first.before[last] * factor).astype(np.float32)}
+        after = self._after(stage, 0, state, self._pass(state, first.rows)[0])
+        return [replace(first, before=state, after=after, note="gradients shrunk to near eps")]
+
+    def _magnified(self, stage: Stage, update: Update, exact: Expected) -> Update:
+        """Plain SGD shows its gradient only in the weights, whose rounding can swallow a small step."""
+        stage = replace(stage, lr=MAGNIFYING_RATE, schedule="constant")
+        after = self._after(stage, update.step, update.before, exact)
+        note = ", ".join(filter(None, (update.note, "at a magnified rate")))
+        return replace(update, after=after, note=note, rate=stage.lr)
 
     def _update_without_ties(self, number: int, last: Update, batch: int) -> list[Update]:
-        """A large batch always holds a near tie, which could hide a fault. One of few rows, repeated, may not."""
+        """A large batch always holds a near tie, which could hide a fault. Few rows, repeated, may not."""
         random = generator(self._problem.seed, "rows without ties")
         network = self._spec.network
         distinct = min(
@@ -139,11 +179,13 @@ class _Trajectory:
         for _ in range(8):
             rows = random.choice(len(self._problem.train.x), distinct, replace=False)
             if self._pass(last.before, rows)[1] <= 1:
-                return [self.update(number, last.step, last.before, np.resize(rows, batch))]
+                return [
+                    self.update(number, last.step, last.before, np.resize(rows, batch), "rows without ties")
+                ]
         return []
 
     def first_losses(self, updates: list[Update]) -> Expected:
-        """Left to itself, a run drifts. A float32 run that is pushed by each update's allowance shows how far."""
+        """A run left to itself drifts. One in float32, pushed by each update's allowance, shows how far."""
         schedule = Schedule(self._problem, 0)
         stage, random = schedule.stage, generator(self._problem.seed, "drift")
         own = [update for index, update in enumerate(updates) if (update.stage, update.step) == (0, index)]
@@ -168,11 +210,13 @@ class _Trajectory:
     def reference(self) -> Reference | None:
         updates: list[Update] = []
         for number in range(len(self._spec.stages)):
-            updates += self.stage_updates(number, updates[-1].before if updates else self._problem.weights)
+            updates += self.stage_updates(
+                number, latest(updates).before if updates else self._problem.weights
+            )
             if not updates:
                 return None
         x = prediction_input(self._problem)
-        prediction, _ = self._passes.expect(partial(self._passes.evaluation, updates[-1].before, x), 1)
+        prediction, _ = self._passes.expect(partial(self._passes.evaluation, latest(updates).before, x), 1)
         return Reference(updates, self.first_losses(updates), prediction)
 
 

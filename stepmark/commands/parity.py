@@ -52,7 +52,7 @@ def _show(cell: Cell, console: Console) -> None:
         "worst case of each quantity", "off by", "rounding explains", "", box=None, header_style="dim"
     )
     for check in cell.parity.checks:
-        error = "not finite" if check.error is None else f"{check.error:.1e}"
+        error = "no number" if check.error is None else f"{check.error:.1e}"
         table.add_row(
             Text(check.where),
             error,
