@@ -30,9 +30,12 @@ def _pytorch_environment(setup: Setup) -> dict[str, str]:
 def _mindspore_environment(setup: Setup) -> dict[str, str]:
     # Its compile cache can return stale results.
     variables = {"GLOG_v": "3", "MS_COMPILER_CACHE_ENABLE": "0"}
-    if setup.mode == "compiled" and setup.device == "cpu" and has_avx512():
-        # With AVX-512 allowed, its convolutions fall back to oneDNN's reference kernel.
-        variables["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    if setup.mode == "compiled" and setup.device == "cpu":
+        # Otherwise the threads that queue eager ops spin while a graph runs, and take its cores.
+        variables["MS_DEV_HOST_BLOCKING_RUN"] = "1"
+        if has_avx512():
+            # With AVX-512 allowed, its convolutions fall back to oneDNN's reference kernel.
+            variables["ONEDNN_MAX_CPU_ISA"] = "AVX2"
     return variables
 
 

@@ -14,18 +14,18 @@ from stepmark.suite.machine import has_avx512
 from stepmark.suite.problem import Problem
 from stepmark.suite.spec_files import default_suite
 
-INSTRUCTIONS = "ONEDNN_MAX_CPU_ISA"
-CONVOLUTION_TITLE = f"mindspore compiled with {INSTRUCTIONS}=AVX2 against without"
+# The variables that MindSpore's compiled cells get, and so their peers too: the value, and the stock one.
+SETTINGS = {"ONEDNN_MAX_CPU_ISA": ("AVX2", "ALL"), "MS_DEV_HOST_BLOCKING_RUN": ("1", "0")}
 
 
 def against_handwritten(problem: Problem, ours: Side) -> Comparison:
     return Comparison(problem, (ours, replace(ours, handwritten=True)))
 
 
-def convolution_setting(problem: Problem) -> Comparison:
+def with_and_without(problem: Problem, variable: str) -> Comparison:
     ours = cell(problem, "mindspore", "compiled", "cpu")
-    limited, free = (replace(ours, variables=((INSTRUCTIONS, limit),)) for limit in ("AVX2", "ALL"))
-    return Comparison(problem, (limited, free))
+    on, off = (replace(ours, variables=((variable, value),)) for value in SETTINGS[variable])
+    return Comparison(problem, (on, off))
 
 
 def main() -> None:
@@ -56,9 +56,11 @@ def main() -> None:
         and "compiled" in options.mode
         and options.device == "cpu"
     ):
-        run(CONVOLUTION_TITLE, ("With", "Without"), list(map(convolution_setting, convolutional)))
+        for variable, (value, _) in SETTINGS.items():
+            title = f"mindspore compiled with {variable}={value} against without"
+            run(title, ("With", "Without"), [with_and_without(one, variable) for one in convolutional])
         if not has_avx512():
-            print("This processor has no AVX-512, so the setting should change nothing here.")
+            print("This processor has no AVX-512, so ONEDNN_MAX_CPU_ISA should change nothing here.")
 
 
 if __name__ == "__main__":

@@ -30,10 +30,11 @@ class Tanh(nn.Cell):
     def __init__(self) -> None:
         super().__init__()
         self.tanh, self.tanh_grad, self.half = ops.Tanh(), TanhGrad(), constant(0.5)
+        self.divide = ops.RealDiv()
 
     def construct(self, x: Tensor) -> Tensor:
         t = self.tanh(x * self.half)
-        return t / (t * t * self.half + self.half)
+        return self.divide(t, t * t * self.half + self.half)
 
     def bprop(self, x: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor]:
         return (self.tanh_grad(out, dout),)
