@@ -23,10 +23,14 @@ def print_summary(results: Results, console: Console) -> None:
         console.print("No cell was run.")
         return
     overview = tables.overview(benchmarks)
-    # The device takes the room that memory has in a run on the CPU alone.
-    console.print(
-        _compact(overview.drop(columns="Memory", errors="ignore") if "Device" in overview else overview)
-    )
+    # A narrow terminal loses the columns that matter least, rather than having its words folded.
+    for column in ("Memory", "Compile"):
+        if (
+            console.measure(_compact(overview), options=console.options.update(width=10_000)).maximum
+            > console.width
+        ):
+            overview = overview.drop(columns=column, errors="ignore")
+    console.print(_compact(overview))
     if (seeds := len({cell.seed for cell in results.cells})) > 1:
         console.print(Text(f"Figures are means over up to {seeds} seeds."))
     console.print()

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from stepmark.reports.text import duration
 from stepmark.suite.results import Cell, Progress
 
 _COLOURS = {"ok": "green", "met": "green", "unsupported": "yellow", "unchecked": "yellow"}
@@ -72,7 +73,7 @@ class Terminal:
             self._print(cell, status(cell.status), f": {cell.reason}")
             return
         parts: list[str | tuple[str, str]] = [
-            f"{fmean(cell.step_seconds) * 1e3:#9.3g} ms a step   parity ",
+            f"{duration(fmean(cell.step_seconds)):>9} a step   parity ",
             status(cell.parity.status),
         ]
         if cell.target_met is not None:
