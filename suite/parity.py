@@ -151,7 +151,7 @@ class Examiner:
             for arrays in (update.before, self._stepped(update), after.values, after.rounding)
         )
         moved, due = (found - before) / rounding, (wanted - before) / rounding
-        factor = float(moved @ due / max(due @ due, 1e-200))
+        factor = float(moved @ due) / max(float(due @ due), 1e-200)
         return factor if np.abs(moved - factor * due).max() <= max(1, abs(factor)) else None
 
     def probed(self, update: Update) -> Arrays:

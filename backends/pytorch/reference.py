@@ -129,7 +129,8 @@ class _Trajectory:
         if schedule.first_short_step is not None and self._spec.work_per_step < 2e8:
             steps.append(schedule.first_short_step)
         state, updates = fresh_state(self._spec, stage, weights), []
-        self._sharpest, extra = None, []
+        self._sharpest = None
+        extra: list[Update] = []
         for step in [0] if stage.searches_line else sorted({step for step in steps if step < stage.steps}):
             rows = schedule.rows(step)
             short = rows is not None and len(rows) < schedule.batch
@@ -145,7 +146,7 @@ class _Trajectory:
             updates += self._update_without_ties(number, updates[-1], stage.batch)
         if self._sharpest and stage.optimizer == "sgd" and not stage.slots:
             updates.append(self._magnified(stage, *self._sharpest[1:]))
-        return list(filter(_is_finite, updates + extra))
+        return [update for update in updates + extra if _is_finite(update)]
 
     def _update_that_shows_eps(self, first: Update, exact: Expected) -> list[Update]:
         """Beside large gradients eps is lost in rounding. Shrinking the last layer shrinks all before it."""
@@ -196,7 +197,7 @@ class _Trajectory:
             found = self._passes.training(state, update.rows, False, torch.float32)
             gradients, allowed = self._gradients(found), update.after.rounding
             losses.append(update.after.values["loss"])
-            drift = max(drift, abs(found["loss"] - losses[-1]))
+            drift = max(drift, float(abs(found["loss"] - losses[-1])))
             direct = sum(float((np.abs(gradients[name]) * reach[name]).sum()) for name in self._names)
             rounding.append(np.nan_to_num(allowed["loss"] + direct + DRIFT_MARGIN * drift, nan=1e300))
             if not stage.searches_line:
