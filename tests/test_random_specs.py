@@ -32,11 +32,21 @@ def worker_for(services):
         started.close()
 
 
+def trainable(spec, seed, services):
+    """A random rate can blow a high-order equation up, so it is lowered until the float64 loss stays put."""
+    for _ in range(5):
+        problem = draw(spec, seed)
+        judge = Judge(services, problem)
+        losses = judge.reference.first_losses.values["loss"] if judge.reference else ()
+        if len(losses) >= 4 and max(losses) < 10 * losses[0]:
+            return problem, judge
+        spec = replace(spec, stages=tuple(replace(stage, lr=stage.lr / 1000) for stage in spec.stages))
+    raise AssertionError(judge.excuse)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STEPMARK_RANDOM_SPECS", 9))))
 def test_frameworks_and_files_agree(seed, services, worker_for, tmp_path):
-    problem = draw(random_spec(seed, tmp_path), seed)
-    judge = Judge(services, problem)
-    assert judge.reference, judge.excuse
+    problem, judge = trainable(random_spec(seed, tmp_path), seed, services)
     cells = [("mindspore", "eager"), ("mindspore", "compiled"), ("pytorch", "eager")]
     for backend, mode in [("pytorch", "compiled")] * (seed % 4 == 0) + cells:
         setup = Setup(backend, mode, "cpu", 1)
