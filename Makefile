@@ -11,4 +11,4 @@ bench test lint type gate gpu onnxruntime-gpu: $(TOX)
 $(TOX):
 	$(if $(PYTHON),,$(error Python 3.11 or 3.12 was not found; name one with `make PYTHON=...`))
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet 'tox>=4.21'
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt tox

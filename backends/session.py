@@ -27,7 +27,12 @@ from stepmark.suite.stepping import Stepper
 from stepmark.suite.training import Trained, Training, check_finite
 
 # Variables that change what a library does, so a cell records them.
-_TUNING_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "MS_DEV_HOST_BLOCKING_RUN", "ATEN_CPU_CAPABILITY", "NVIDIA_TF32_OVERRIDE")
+_TUNING_VARIABLES = (
+    "ONEDNN_MAX_CPU_ISA",
+    "MS_DEV_HOST_BLOCKING_RUN",
+    "ATEN_CPU_CAPABILITY",
+    "NVIDIA_TF32_OVERRIDE",
+)
 
 
 @cache
