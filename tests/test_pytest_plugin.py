@@ -1,6 +1,7 @@
 """Specs as pytest-benchmark tests."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -8,9 +9,10 @@ EAGER = ["--stepmark", "linear-line", "--stepmark-backend", "pytorch", "--stepma
 
 
 def pytest_in(folder, *arguments):
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", *arguments], cwd=folder, capture_output=True, text=True
-    )
+    # pytest-benchmark turns itself off where it finds the variables of an xdist worker.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    command = [sys.executable, "-m", "pytest", *arguments]
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     return done.returncode, done.stdout + done.stderr
 
 
