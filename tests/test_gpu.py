@@ -48,10 +48,11 @@ def test_trains_as_the_reference_does_and_exports(backend, mode, example, tmp_pa
     assert {entry.provider for entry in cell.inference} == {"gpu", cell.onnx.provider}
 
 
-def test_tf32_is_off_unless_asked_for(services, backend):
+@pytest.mark.parametrize("mode", MODES)
+def test_convolutions_keep_float32_precision_unless_tf32_is_asked_for(services, backend, mode):
     losses = {}
     for tf32 in (False, True):
-        problem, setup, cell = session(services, backend, "eager", "cnn", tf32)
+        problem, setup, cell = session(services, backend, mode, "cnn", tf32)
         assert cell.call("warm_up").choices["tf32"] is tf32
         losses[tf32] = cell.call("first_losses")
         parity = Judge(services, problem).judge(cell.call, setup, losses[tf32])

@@ -63,14 +63,15 @@ class PyTorch:
             self.versions |= {"cuda": torch.version.cuda, "cudnn": str(torch.backends.cudnn.version())}
             # Convolutions round to TF32 unless they are told not to.
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = setup.tf32
-            torch.backends.cudnn.benchmark = setup.mode == "compiled"
+            # Left to time its algorithms, cuDNN picks Winograd's, whose gradients are too coarse for parity.
+            torch.backends.cudnn.benchmark = False
         # Every optimizer and compiler imports this, which takes seconds that are no part of compiling.
         import torch._dynamo as _  # noqa: F401
 
     def adapter(self, problem: Problem) -> Adapter:
         adapter = (Compiled if self._setup.mode == "compiled" else Eager)(problem, self._device)
         if self._setup.device == "gpu":
-            adapter.choices |= {"tf32": self._setup.tf32, "cudnn_benchmark": torch.backends.cudnn.benchmark}
+            adapter.choices["tf32"] = self._setup.tf32
         return adapter
 
     def evaluator(self, program: Program, weights: Arrays) -> Callable[[Array], Arrays]:
