@@ -84,8 +84,11 @@ def target(group: Group) -> Entry | None:
 
 
 def export(group: Group) -> Entry | None:
-    statuses = [cell.onnx.status for cell in group.cells if cell.onnx]
-    return status(min(statuses, key=lambda word: word == "ok", default=None))
+    records = [cell.onnx for cell in group.cells if cell.onnx]
+    word = min((record.status for record in records), key=lambda word: word == "ok", default=None)
+    if word == "ok" and group.device == "gpu" and any(str(r.provider).startswith("CPU") for r in records):
+        return Entry("ok on CPU", tone="warn")
+    return status(word)
 
 
 def overview(benchmarks: list[Benchmark]) -> pd.DataFrame:

@@ -182,6 +182,16 @@ def test_the_gpu_is_set_beside_the_cpu_and_another_machine_is_named():
     assert column(table, "Device") == ["Card X"]
 
 
+@pytest.mark.parametrize(
+    ("provider", "shown"), [("CUDAExecutionProvider", "ok"), ("CPUExecutionProvider", "ok on CPU")]
+)
+def test_a_gpu_row_says_when_its_file_was_verified_on_the_cpu(provider, shown):
+    on_gpu = trained(device="gpu")
+    on_gpu.onnx = Onnx("ok", provider=provider)
+    (entry,) = tables.overview(benchmarks_of(results(on_gpu)))["ONNX"]
+    assert entry.text == shown
+
+
 def test_inference_names_the_provider_and_claims_no_percentile_from_few_calls():
     timings = [
         Inference("onnxruntime", "CPUExecutionProvider", 1, [1e-3] * 197 + [2e-3, 5e-3, 196e-3]),
