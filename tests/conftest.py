@@ -10,7 +10,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Test processes run side by side, and idle threads that spin would slow each other many times over.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-# A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+# A shell starts background jobs with Ctrl-C ignored, which the programs that tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
