@@ -7,9 +7,8 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from stepmark.reports.text import number
+from stepmark.suite.timing import PROCESS_SPREAD
 
-# The standard deviation of a cell's log mean step time from one fresh process to the next.
-PROCESS_SPREAD = 0.05
 # With fewer seeds than this, their spread says too little and PROCESS_SPREAD stands in.
 ENOUGH_SEEDS = 3
 _UPPER_TAIL = 0.975

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+# The standard deviation of a log mean step time between processes that run at different times, as measured
+# on a shared two-core virtual machine. Only sides that take turns are free of it.
+PROCESS_SPREAD = 0.15
 WARM_UP_SECONDS = 0.1
 BLOCK_SECONDS = 0.03
 BLOCKS = 20

@@ -15,6 +15,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
+from stepmark.suite.timing import PROCESS_SPREAD
+
 TimeVerdict: TypeAlias = Literal["same", "slower", "faster", "inconclusive"]
 
 # The chance of any false alarm in a whole run, and the chance that a slowdown at the threshold passes.
@@ -25,8 +27,6 @@ LEAST_SCATTER = 0.004
 PAIRS_FOR_EACH_TRIMMED = 9
 # A round is disturbed if a side spent more than this share of its turn waiting for a processor.
 DISTURBED = 0.05
-# How far a time wanders between runs that do not take turns, as a standard deviation.
-DRIFT = 0.05
 
 
 @dataclass
@@ -118,7 +118,7 @@ def estimate_from_runs(
     for run in (base, head):
         units = np.array([np.mean(blocks) for blocks in run] if len(run) > 1 else run[0])
         centres.append(float(np.log(units.mean())))
-        variance += DRIFT**2 + float(units.var() / units.mean() ** 2) / max(len(units) - 1, 1)
+        variance += PROCESS_SPREAD**2 + float(units.var() / units.mean() ** 2) / max(len(units) - 1, 1)
     below, above = -ndtri([RISK / benchmarks, RISK]) * sqrt(variance)
     return _around(centres[1] - centres[0], below, above)
 

@@ -181,7 +181,7 @@ def test_checks_beside_time(changes, failed):
     assert benchmark.exit_code == bool(failed)
 
 
-def against(stored, fresh, threshold=30):
+def against(stored, fresh, threshold=100):
     gate = Gate()
     judge_against(gate, stored, fresh, Thresholds(threshold, {}, {}), lambda cell: True)
     gate.conclude()
@@ -191,7 +191,8 @@ def against(stored, fresh, threshold=30):
 @pytest.mark.parametrize(
     ("head", "threshold", "verdict"),
     [
-        (trained(), 30, "same"),
+        (trained(), 100, "same"),
+        (trained(step=1.4e-3), 3, "inconclusive"),
         (trained(), 3, "inconclusive"),
         (trained(step=1.1e-3), 3, "inconclusive"),
         (trained(step=2e-3, versions={"alpha": "2"}), 3, "slower"),
