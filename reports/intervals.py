@@ -53,10 +53,12 @@ def time_ratio(pairs: Sequence[tuple[Blocks, Blocks]], separate_runs: bool = Fal
     allowance = 2 * PROCESS_SPREAD**2
     if count >= ENOUGH_SEEDS:
         margin = stdtrit(count - 1, _UPPER_TAIL) * np.sqrt(max(between, within) / count)
+        uncounted = allowance
     else:
         margin = ndtri(_UPPER_TAIL) * np.sqrt(max(between, within + allowance) / count)
-    if separate_runs and count > 1:
-        margin = np.hypot(margin, ndtri(_UPPER_TAIL) * np.sqrt(allowance * (1 - 1 / count)))
+        uncounted = allowance * (1 - 1 / count)
+    if separate_runs:
+        margin = np.hypot(margin, ndtri(_UPPER_TAIL) * np.sqrt(uncounted))
     return Ratio(*np.exp(logs.mean() + np.array([0, -margin, margin])).tolist())
 
 
