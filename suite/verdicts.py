@@ -25,7 +25,7 @@ RISK = 0.01
 LEAST_SCATTER = 0.004
 # Now and then one process is far off for all its life, and would put a verdict out of reach.
 PAIRS_FOR_EACH_TRIMMED = 9
-# A round is disturbed if a side spent more than this share of its turn waiting for a processor.
+# A round is disturbed if a side spent more than this share of its turn waiting for other programs.
 DISTURBED = 0.05
 
 
@@ -36,16 +36,16 @@ class Pair:
     steps: int
     base: list[float]  # seconds for each turn
     head: list[float]
-    waited: list[float]  # for each round, the larger share of a turn that a side waited for a processor
+    waited: list[float]  # for each round, the larger share of a turn that a side waited for others
 
     def step_seconds(self) -> tuple[float, float]:
         """The mean time of a step on the base and on the head.
 
-        A round is left out for what the scheduler did to it and never for being slow, so the code's own
-        stalls count in full. The calmer half always stays: code that crowds itself out is slower too.
+        A round is left out for what other programs did to it and never for being slow, so the code's own
+        stalls count in full. The calmest quarter always stays.
         """
         waited = np.array(self.waited)
-        calm = waited <= max(DISTURBED, float(np.median(waited)))
+        calm = waited <= max(DISTURBED, float(np.quantile(waited, 0.25)))
         base, head = np.array([self.base, self.head])[:, calm].mean(axis=1) / self.steps
         return float(base), float(head)
 

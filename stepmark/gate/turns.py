@@ -17,12 +17,10 @@ from stepmark.gate import scheduler
 from stepmark.suite.gate_results import Growth
 from stepmark.suite.verdicts import Pair
 
-TURN_SECONDS = 0.0015
+TURN_SECONDS = 0.002
 # A pair goes on for up to this much longer on each side, until its ratio has this standard error.
 EXTRA_SECONDS = 0.25
 STEADY = 0.005
-# Threads are slow to wake and easily disturbed, so their turns and that extra time are longer.
-THREADED_STRETCH = 5
 PROFILE_SECONDS = 0.2
 WARM_UP_SECONDS = 0.02
 # Each process takes a multiple of this many steps, so that a stall that comes this often has its true weight.
@@ -58,16 +56,18 @@ class Player:
     timeout: float | None
     rounds: int | None = None  # the steps that a test asks for itself
     repeatable: bool = True  # whether it may take more than those
+    threads: Sequence[int] = ()  # those that do its work, where they are known
 
     def turn(self, method: str, steps: int) -> Turn:
-        (_, waited), start = scheduler.thread_seconds(self.pid, self.pid), perf_counter()
-        scheduler.freeze(self.pid, False)
+        watched = self.threads or [self.pid]
+        before, start = scheduler.usage(self.pid, watched), perf_counter()
+        scheduler.thaw(self.pid)
         with blaming(self.side):
             answer = self.callee.call(method, steps, timeout=self.timeout)
-        # Thread pools spin after their work is done, and would slow the other side down.
-        scheduler.freeze(self.pid, True)
         elapsed = perf_counter() - start
-        waited = scheduler.thread_seconds(self.pid, self.pid)[1] - waited
+        # Thread pools spin after their work is done, and would slow the other side down.
+        scheduler.freeze(self.pid)
+        waited = scheduler.usage(self.pid, watched).since(before).crowded_out
         return Turn(answer, elapsed, max(waited - _HANDOVER_SECONDS, 0))
 
 
@@ -75,7 +75,7 @@ class Player:
 class Turn:
     answer: Any
     elapsed: float  # as the parent sees it, with a test's setup
-    waited: float
+    waited: float  # for a processor that another program had
 
 
 def _round(players: Sequence[Player], method: str, steps: int) -> list[Turn]:
@@ -87,53 +87,58 @@ def _round(players: Sequence[Player], method: str, steps: int) -> list[Turn]:
 def _frozen(players: Sequence[Player]) -> Iterator[None]:
     try:
         for player in players:
-            scheduler.freeze(player.pid, True)
+            scheduler.freeze(player.pid)
         yield
     finally:
         for player in players:
-            scheduler.freeze(player.pid, False)
+            scheduler.thaw(player.pid)
 
 
 def _warm_up(players: Sequence[Player]) -> tuple[float, list[list[int]]]:
     """Returns the seconds that a step takes on the slower side, and each side's `_busy_threads`."""
+
+    def usages() -> list[scheduler.Usage]:
+        return [scheduler.usage(player.pid, scheduler.all_threads(player.pid)) for player in players]
+
     steps = 1
     while True:
-        before = [scheduler.usage(player.pid) for player in players]
+        before = usages()
         turns = _round(players, "time_steps", steps)
-        elapsed = max(turn.elapsed - turn.waited for turn in turns)
-        if elapsed >= WARM_UP_SECONDS / 2:
-            return elapsed / steps, list(map(_busy_threads, players, turns, before))
+        used = list(map(scheduler.Usage.since, usages(), before))
+        awake = [
+            turn.elapsed - usage.waited.get(player.pid, 0)
+            for player, turn, usage in zip(players, turns, used, strict=True)
+        ]
+        if (elapsed := max(awake)) >= WARM_UP_SECONDS / 2:
+            return elapsed / steps, list(map(_busy_threads, players, awake, used))
         steps = ceil(steps * WARM_UP_SECONDS / max(elapsed, WARM_UP_SECONDS / 30))
 
 
-def _busy_threads(player: Player, turn: Turn, before: tuple[float, dict[int, float]]) -> list[int]:
+def _busy_threads(player: Player, awake: float, used: scheduler.Usage) -> list[int]:
     """Those that did the turn's work. None if it also went to children or to short-lived threads: they would
     inherit a single core, which would hide how well the work is spread."""
-    total, threads = scheduler.usage(player.pid)
-    ran = {thread: seconds - before[1].get(thread, 0) for thread, seconds in threads.items()}
-    awake = turn.elapsed - turn.waited
-    busy = [thread for thread in ran if ran[thread] > 0.1 * awake]
-    accounted = sum(ran[thread] for thread in busy) > 0.8 * (total - before[0])
-    return busy if accounted and ran.get(player.pid, 0) > 0.6 * awake else []
+    busy = [thread for thread, seconds in used.ran.items() if seconds > 0.1 * awake]
+    accounted = sum(used.ran[thread] for thread in busy) > 0.8 * used.total and not used.had_children
+    return busy if accounted and used.ran.get(player.pid, 0) > 0.6 * awake else []
 
 
 @contextmanager
-def _warm(players: Sequence[Player]) -> Iterator[tuple[float, int]]:
-    """Yields the seconds that a step takes, and by how much to stretch the timing."""
+def _warm(players: Sequence[Player]) -> Iterator[float]:
+    """Yields the seconds that a step takes."""
     _round(players, "time_steps", 1)
     step, threads = _warm_up(players)
+    for player, busy in zip(players, threads, strict=True):
+        player.threads = busy
     with scheduler.pinned(threads):
-        if all(len(busy) == 1 for busy in threads):
-            yield step, 1
-        else:
-            yield _warm_up(players)[0], THREADED_STRETCH
+        # Threads that shared a core are far quicker on their own.
+        yield step if all(len(busy) == 1 for busy in threads) else _warm_up(players)[0]
 
 
-def _batch(step: float, seconds: float, turn_seconds: float) -> tuple[int, int]:
+def _batch(step: float, seconds: float) -> tuple[int, int]:
     """The rounds, and the steps in a turn, that make whole cycles and last about `seconds`."""
     if step * CYCLE > LONGEST_CYCLE_SECONDS:
         return ceil(LONGEST_CYCLE_SECONDS / step), 1
-    fitting = max(1, round(turn_seconds / step))
+    fitting = max(1, round(TURN_SECONDS / step))
     steps = fitting - fitting % CYCLE or max(part for part in range(1, fitting + 1) if CYCLE % part == 0)
     cycle = max(CYCLE, steps)
     return ceil(seconds / (step * cycle)) * cycle // steps, steps
@@ -160,9 +165,9 @@ def time_pair(players: Sequence[Player], seconds: float) -> Pair:
             return _record([_round(players, "time_steps", 1) for _ in range(rounds)], 1)
         played: list[list[Turn]] = []
         ratios: list[float] = []
-        with _warm(players) as (step, stretch):
-            rounds, steps = _batch(step, seconds / 8, TURN_SECONDS * stretch)
-            while (spent := len(played) * steps * step) < seconds + EXTRA_SECONDS * sqrt(stretch):
+        with _warm(players) as step:
+            rounds, steps = _batch(step, seconds / 8)
+            while (spent := len(played) * steps * step) < seconds + EXTRA_SECONDS:
                 if spent >= seconds and len(ratios) > 2 and stdev(ratios) / sqrt(len(ratios)) < STEADY:
                     break
                 played += [_round(players, "time_steps", steps) for _ in range(rounds)]
@@ -175,9 +180,9 @@ def profile_pair(players: Sequence[Player], most: int = 5) -> list[Growth]:
     with _frozen(players), ExitStack() as stack:
         rounds, steps = _own_rounds(players), 1
         if not rounds:
-            step, _ = stack.enter_context(_warm(players))
+            step = stack.enter_context(_warm(players))
             # Starting a framework's profiler is slow, so the steps go into a few long turns.
-            total = prod(_batch(step, PROFILE_SECONDS, TURN_SECONDS))
+            total = prod(_batch(step, PROFILE_SECONDS))
             rounds, steps = min(total, 4), ceil(total / 4)
         played = [_round(players, "profile", steps) for _ in range(rounds)]
     base, head = (
