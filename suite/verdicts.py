@@ -25,8 +25,17 @@ RISK = 0.01
 LEAST_SCATTER = 0.004
 # Now and then one process is far off for all its life, and would put a verdict out of reach.
 PAIRS_FOR_EACH_TRIMMED = 9
+# Fewer pairs say too little of their scatter to rule a verdict out.
+PAIRS_TO_GIVE_UP = 12
 # A round is disturbed if a side spent more than this share of its turn waiting for other programs.
 DISTURBED = 0.05
+
+
+def calm_rounds(waited: Sequence[float]) -> list[bool]:
+    """A round is left out for what other programs did to it and never for being slow, so the code's own
+    stalls count in full. The calmest quarter always stays."""
+    limit = max(DISTURBED, float(np.quantile(waited, 0.25)))
+    return [share <= limit for share in waited]
 
 
 @dataclass
@@ -39,14 +48,8 @@ class Pair:
     waited: list[float]  # for each round, the larger share of a turn that a side waited for others
 
     def step_seconds(self) -> tuple[float, float]:
-        """The mean time of a step on the base and on the head.
-
-        A round is left out for what other programs did to it and never for being slow, so the code's own
-        stalls count in full. The calmest quarter always stays.
-        """
-        waited = np.array(self.waited)
-        calm = waited <= max(DISTURBED, float(np.quantile(waited, 0.25)))
-        base, head = np.array([self.base, self.head])[:, calm].mean(axis=1) / self.steps
+        """The mean time of a step on the base and on the head."""
+        base, head = np.array([self.base, self.head])[:, calm_rounds(self.waited)].mean(axis=1) / self.steps
         return float(base), float(head)
 
     @property
@@ -121,6 +124,14 @@ def estimate_from_runs(
         variance += PROCESS_SPREAD**2 + float(units.var() / units.mean() ** 2) / max(len(units) - 1, 1)
     below, above = -ndtri([RISK / benchmarks, RISK]) * sqrt(variance)
     return _around(centres[1] - centres[0], below, above)
+
+
+def out_of_reach(ratios: Sequence[float], benchmarks: int, threshold: float, pairs: int) -> bool:
+    """Whether even twice `pairs` pairs like these would give no verdict. Stopping then adds no risk."""
+    alike = np.resize(ratios, min(2 * pairs, 10_000)).tolist()
+    return (
+        len(ratios) >= PAIRS_TO_GIVE_UP and estimate(alike, benchmarks).verdict(threshold) == "inconclusive"
+    )
 
 
 def replay(ratios: Sequence[float], benchmarks: int, threshold: float) -> tuple[TimeVerdict, int]:

@@ -26,7 +26,7 @@ def gate(
     budget: Annotated[
         float | None,
         Option(
-            min=0.001, max=1e9, metavar="SECONDS", help="For sampling. Default: 50, or 12 pairs if longer."
+            min=0.001, max=1e9, metavar="SECONDS", help="For sampling. Default: 50, or 30 pairs if longer."
         ),
     ] = None,
     min_time: Annotated[

@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from statistics import geometric_mean
 from time import monotonic
 
@@ -17,11 +18,13 @@ from stepmark.gate.thresholds import Thresholds
 from stepmark.gate.turns import Player, blaming, profile_pair, time_pair
 from stepmark.suite.errors import Unsupported
 from stepmark.suite.gate_results import Benchmark, Gate
-from stepmark.suite.verdicts import estimate, least_pairs
+from stepmark.suite.verdicts import estimate, least_pairs, out_of_reach
 
 # Unless told otherwise, sampling ends once both are spent. So slow steps get the time that they need.
 BUDGET_SECONDS = 50.0
-BUDGET_PAIRS = 12
+BUDGET_PAIRS = 30
+_EXTRA_SECONDS = 0.25  # what a restless benchmark may always add to --min-time
+_MOST_WORTH_SECONDS = 4.0
 SIDES = ("base", "head")
 # glibc raises these limits as a process lives on. Until then, luck decides whether each step gives memory
 # back and faults it in again, which can cost a tenth of its time. These are where they end up.
@@ -77,12 +80,21 @@ class Sampler:
         self._gate, self._sides, self._groups, self._thresholds = gate, sides, groups, thresholds
         self._members: dict[int, list[Benchmark]] = {}  # by the position of their group
         self._exact: set[str] = set()  # tests that may take only the rounds that they ask for
-        self._min_time = self._seconds = min_time
+        self._min_time = min_time
+        self._starting: dict[int, float] = {}  # the seconds of each group's last pair that were not timing
+        self._timing = 0.0  # the seconds of all timing so far
 
     def sweep(self) -> None:
         """Adds one pair to every benchmark that has no verdict yet."""
         for position in range(len(self._groups)):
-            self._visit(position, "inconclusive", self._time)
+            start = monotonic() - self._timing
+            self._visit(position, "inconclusive", partial(self._time, self._worth(position)))
+            self._starting[position] = monotonic() - self._timing - start
+
+    def _worth(self, position: int) -> float:
+        """A pair that is slow to start is worth timing for half as long. This is one side's share."""
+        unclear = sum(each.verdict == "inconclusive" for each in self._members.get(position, ()))
+        return min(self._starting.get(position, 0) / 2 / len(SIDES) / max(unclear, 1), _MOST_WORTH_SECONDS)
 
     def judge(self) -> list[Benchmark]:
         """Returns the benchmarks that still have no verdict."""
@@ -102,19 +114,31 @@ class Sampler:
             self._thresholds.check_used([each.name for each in self._gate.benchmarks] + [*self._gate.skipped])
             unclear = self.judge()
             on_pair(pairs, unclear)
-            spent = pairs >= affordable_pairs(budget, (monotonic() - start) / pairs)
-            if all(spent and benchmark.interval for benchmark in unclear):
+            affordable = affordable_pairs(budget, (monotonic() - start) / pairs)
+            if all(
+                each.interval and (pairs >= affordable or self._hopeless(each, affordable))
+                for each in unclear
+            ):
                 break
         for benchmark in unclear:
             benchmark.reason = "too noisy for this threshold within the budget; raise --budget or --threshold"
+
+    def _hopeless(self, benchmark: Benchmark, pairs: int) -> bool:
+        ratios, timed = (
+            [pair.ratio for pair in benchmark.pairs],
+            sum(bool(each.pairs) for each in self._gate.benchmarks),
+        )
+        return out_of_reach(ratios, timed, benchmark.threshold_percent / 100, pairs)
 
     def explain(self) -> None:
         """Profiles what is slower. A profiler that fails leaves the verdict as it is."""
         for position in range(len(self._groups)):
             self._visit(position, "slower", _profile)
 
-    def _time(self, benchmark: Benchmark, players: Sequence[Player]) -> None:
-        benchmark.pairs.append(time_pair(players, self._seconds))
+    def _time(self, worth: float, benchmark: Benchmark, players: Sequence[Player]) -> None:
+        start, seconds = monotonic(), max(self._min_time, worth / 4)
+        benchmark.pairs.append(time_pair(players, seconds, max(seconds + _EXTRA_SECONDS, worth)))
+        self._timing += monotonic() - start
 
     def _visit(self, position: int, verdict: str, action: Action) -> None:
         group, first = self._groups[position], position not in self._members
@@ -122,7 +146,6 @@ class Sampler:
         todo = [each for each in members if each.verdict == verdict]
         # A benchmark that takes its process down costs the others only a fresh pair.
         while todo or first:
-            start = monotonic()
             with _pair(group, self._sides) as (hosts, pool):
                 try:
                     base, head = pool.map(_collect, SIDES, hosts)
@@ -135,8 +158,6 @@ class Sampler:
                     for benchmark in self._enrol(members, [group.title]) if first else todo:
                         _fail(benchmark, error)
                     return
-                # A pair that was slow to start is worth timing for longer.
-                self._seconds = max(self._min_time, min((monotonic() - start) / 4 / max(len(todo), 1), 1))
                 while todo:
                     self._play(todo.pop(0), hosts, pool if group.opens_at_once else None, action)
                     if not all(host.alive for host in hosts):

@@ -7,7 +7,7 @@ import random
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,23 +102,22 @@ def usage(pid: int, threads: Sequence[int]) -> Usage:
 
 
 @contextmanager
-def pinned(sides: Sequence[Sequence[int]]) -> Iterator[None]:
-    """Gives each of a side's threads a core of its own, and both sides the same cores, if there are enough.
+def pinned(seats: Mapping[int, slice]) -> Iterator[bool]:
+    """Holds each thread to its slice of the cores, and tells whether there were enough of them.
 
     Cores differ in speed from moment to moment, and threads that wake together are often put on one.
     """
-    if not all(sides):
-        yield
+    every = sorted(os.sched_getaffinity(0)) if seats else []
+    cores = random.sample(every, len(every))
+    if not (seats and all(cores[seat] for seat in seats.values())):
+        yield False
         return
-    every = os.sched_getaffinity(0)
-    cores = random.sample(sorted(every), len(every)) if max(map(len, sides)) <= len(every) else []
-    places = [place for threads in sides for place in zip(threads, cores, strict=False)]
     try:
-        for thread, core in places:
+        for thread, seat in seats.items():
             with suppress(ProcessLookupError):
-                os.sched_setaffinity(thread, [core])
-        yield
+                os.sched_setaffinity(thread, cores[seat])
+        yield True
     finally:
-        for thread, _ in places:
+        for thread in seats:
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(thread, every)

@@ -107,7 +107,9 @@ class SessionHost:
         facts = session.call("warm_up", timeout=self._timeout)
         choices = {"threads": entry.setup.threads, **facts.choices}
         self.versions |= facts.versions | {f"{name}, {key}": str(value) for key, value in choices.items()}
-        return Player(self._side.name, self._worker.pid, session, self._timeout)
+        return Player(
+            self._side.name, self._worker.pid, session, self._timeout, one_thread=entry.setup.threads == 1
+        )
 
     def finish(self) -> None:
         """A session needs no ending: it goes with its worker."""

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import compress
 from math import ceil, log, prod, sqrt
 from statistics import stdev
 from time import perf_counter
@@ -15,13 +16,13 @@ from typing import Any, Protocol
 from stepmark.backends.worker import WorkerError
 from stepmark.gate import scheduler
 from stepmark.suite.gate_results import Growth
-from stepmark.suite.verdicts import Pair
+from stepmark.suite.verdicts import Pair, calm_rounds
 
 TURN_SECONDS = 0.002
-# A pair goes on for up to this much longer on each side, until its ratio has this standard error.
-EXTRA_SECONDS = 0.25
+# A pair that may go on does so until its ratio has this standard error.
 STEADY = 0.005
-PROFILE_SECONDS = 0.2
+PROFILE_SECONDS = 1.5
+PROFILE_TURN_SECONDS, LONGEST_PROFILE_TURN_SECONDS = 0.02, 0.5
 WARM_UP_SECONDS = 0.02
 # Each process takes a multiple of this many steps, so that a stall that comes this often has its true weight.
 CYCLE = 20
@@ -56,7 +57,8 @@ class Player:
     timeout: float | None
     rounds: int | None = None  # the steps that a test asks for itself
     repeatable: bool = True  # whether it may take more than those
-    threads: Sequence[int] = ()  # those that do its work, where they are known
+    one_thread: bool = False  # whether its framework was told to use one, so that any others only dispatch
+    threads: Sequence[int] = ()  # those that do its work, where each has a core of its own
 
     def turn(self, method: str, steps: int) -> Turn:
         watched = self.threads or [self.pid]
@@ -122,15 +124,25 @@ def _busy_threads(player: Player, awake: float, used: scheduler.Usage) -> list[i
     return busy if accounted and used.ran.get(player.pid, 0) > 0.6 * awake else []
 
 
+def _seats(player: Player, busy: Sequence[int]) -> dict[int, slice]:
+    if player.one_thread:
+        return {
+            thread: slice(1) if thread == player.pid else slice(1, None)
+            for thread in scheduler.all_threads(player.pid)
+        }
+    return {thread: slice(place, place + 1) for place, thread in enumerate(busy)}
+
+
 @contextmanager
 def _warm(players: Sequence[Player]) -> Iterator[float]:
-    """Yields the seconds that a step takes."""
+    """Gives both sides the same cores. Yields the seconds that a step then takes."""
     _round(players, "time_steps", 1)
     step, threads = _warm_up(players)
-    for player, busy in zip(players, threads, strict=True):
-        player.threads = busy
-    with scheduler.pinned(threads):
-        # Threads that shared a core are far quicker on their own.
+    base, head = map(_seats, players, threads)
+    with scheduler.pinned(base | head if base and head else {}) as seated:
+        for player, busy in zip(players, threads, strict=True):
+            # Threads that share a core wait for each other, which is no sign of a neighbour.
+            player.threads = busy if seated and not player.one_thread else ()
         yield step if all(len(busy) == 1 for busy in threads) else _warm_up(players)[0]
 
 
@@ -151,15 +163,18 @@ def _own_rounds(players: Sequence[Player]) -> int | None:
     return min(player.rounds for player in players if player.rounds)
 
 
+def _share_waited(turns: Sequence[Turn]) -> float:
+    return round(max(turn.waited / turn.elapsed for turn in turns), 3)
+
+
 def _record(played: Sequence[Sequence[Turn]], steps: int) -> Pair:
     # A coarse timer of the test's own can read zero.
     base, head = ([max(turn.answer, 1e-9) for turn in side] for side in zip(*played, strict=True))
-    waited = [round(max(turn.waited / turn.elapsed for turn in turns), 3) for turns in played]
-    return Pair(steps, base, head, waited)
+    return Pair(steps, base, head, list(map(_share_waited, played)))
 
 
-def time_pair(players: Sequence[Player], seconds: float) -> Pair:
-    """Times the base and the head for at least `seconds` each, and longer while the machine is restless."""
+def time_pair(players: Sequence[Player], seconds: float, longest: float) -> Pair:
+    """Times the base and the head for `seconds` each, and up to `longest` while their times are restless."""
     with _frozen(players):
         if rounds := _own_rounds(players):
             return _record([_round(players, "time_steps", 1) for _ in range(rounds)], 1)
@@ -167,7 +182,7 @@ def time_pair(players: Sequence[Player], seconds: float) -> Pair:
         ratios: list[float] = []
         with _warm(players) as step:
             rounds, steps = _batch(step, seconds / 8)
-            while (spent := len(played) * steps * step) < seconds + EXTRA_SECONDS:
+            while (spent := len(played) * steps * step) < longest:
                 if spent >= seconds and len(ratios) > 2 and stdev(ratios) / sqrt(len(ratios)) < STEADY:
                     break
                 played += [_round(players, "time_steps", steps) for _ in range(rounds)]
@@ -178,17 +193,21 @@ def time_pair(players: Sequence[Player], seconds: float) -> Pair:
 def profile_pair(players: Sequence[Player], most: int = 5) -> list[Growth]:
     """The operators or functions whose time grew most."""
     with _frozen(players), ExitStack() as stack:
-        rounds, steps = _own_rounds(players), 1
-        if not rounds:
+        if rounds := _own_rounds(players):
+            steps, played = 1, [_round(players, "profile", 1) for _ in range(rounds)]
+        else:
+            # Starting a framework's profiler is slow, so its turns are long: whole cycles, where they fit.
             step = stack.enter_context(_warm(players))
-            # Starting a framework's profiler is slow, so the steps go into a few long turns.
-            total = prod(_batch(step, PROFILE_SECONDS))
-            rounds, steps = min(total, 4), ceil(total / 4)
-        played = [_round(players, "profile", steps) for _ in range(rounds)]
+            steps = min(prod(_batch(step, PROFILE_TURN_SECONDS)), ceil(LONGEST_PROFILE_TURN_SECONDS / step))
+            _round(players, "profile", 1)
+            played, end = [], perf_counter() + PROFILE_SECONDS
+            while perf_counter() < end or len(played) < 4:
+                played.append(_round(players, "profile", steps))
+    kept = list(compress(played, calm_rounds(list(map(_share_waited, played)))))
     base, head = (
-        sum((Counter(turn.answer) for turn in side), Counter[str]()) for side in zip(*played, strict=True)
+        sum((Counter(turn.answer) for turn in side), Counter[str]()) for side in zip(*kept, strict=True)
     )
-    grown, total = (head - base).most_common(most), rounds * steps
+    grown, total = (head - base).most_common(most), len(kept) * steps
     # What grew by a small part of the leader's growth is noise.
     leaders = [name for name, growth in grown if growth > grown[0][1] / 10]
     return [Growth(name, base[name] / total, head[name] / total) for name in leaders]
