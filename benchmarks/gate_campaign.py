@@ -1,6 +1,6 @@
 """False alarms and catches of `stepmark gate`, beside pytest-benchmark's compare and asv's rule.
 
-Each trial is one real run of the gate on gate_workloads.py, and one plain pytest-benchmark run, which the
+Each trial is one real run of the gate on a file of workloads, and one plain pytest-benchmark run, which the
 peers compare with the last unplanted one. Every trial is appended to the log as it ends; a second call adds
 what is still missing, and the table counts all of them.
 """
@@ -24,8 +24,19 @@ from stepmark.reports.text import markdown_table
 from stepmark.suite.verdicts import Pair, simulate
 
 HERE = Path(__file__).resolve().parent
-WORKLOADS = "gate_workloads.py"
-PLANTED = {"test_text": "+3% caught", "test_sort": "Every twentieth step doubled: caught"}
+# Each suite's file, and the tests in it that PLANT=1 slows down.
+SUITES = {
+    "python": ("gate_workloads.py", ("test_text", "test_sort")),
+    "pytorch": ("gate_pytorch.py", ("test_mlp", "test_cnn")),
+}
+HEADER = [
+    "Machine",
+    "Rule",
+    "False alarms",
+    "No verdict",
+    "+3% caught",
+    "Every twentieth step doubled: caught",
+]
 PEER_RULES = ("min:2%", "median:2%", "mean:5%")
 GATE = "stepmark gate"
 
@@ -62,12 +73,12 @@ def run_gate(*arguments):
         return json.loads(Path(out, "gate.json").read_text()) | {"seconds": time.monotonic() - start}
 
 
-def run_pytest_benchmark(plant, seconds):
+def run_pytest_benchmark(workloads, plant, seconds):
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "run.json")
         arguments = [f"--benchmark-json={saved}", f"--benchmark-max-time={seconds}", "-p", "gate_workloads"]
         subprocess.run(
-            [sys.executable, "-m", "pytest", WORKLOADS, *arguments],
+            [sys.executable, "-m", "pytest", workloads, *arguments],
             cwd=HERE,
             env=os.environ | {"PLANT": str(plant)},
             capture_output=True,
@@ -82,10 +93,10 @@ def slower_for_asv(base, head):
     return np.median(new) > 1.1 * np.median(old) and mannwhitneyu(old, new).pvalue < 0.002
 
 
-def trial(condition, plant, previous, peer_seconds):
-    gate = run_gate(WORKLOADS, "--base-env", "PLANT=0", "--head-env", f"PLANT={plant}")
+def trial(workloads, condition, plant, previous, peer_seconds):
+    gate = run_gate(workloads, "--base-env", "PLANT=0", "--head-env", f"PLANT={plant}")
     measured = {each["name"].partition("::")[2]: each for each in gate["benchmarks"]}
-    current = run_pytest_benchmark(plant, peer_seconds)
+    current = run_pytest_benchmark(workloads, plant, peer_seconds)
     flagged = {GATE: [name for name, each in measured.items() if each["verdict"] == "slower"]}
     for rule in PEER_RULES:
         fails = parse_compare_fail(rule).fails
@@ -110,10 +121,11 @@ def measure(condition, options):
     random.shuffle(plants)
     if not plants:
         return
+    workloads, _ = SUITES[options.suite]
     with machine(condition):
-        previous = run_pytest_benchmark(0, options.peer_seconds)
+        previous = run_pytest_benchmark(workloads, 0, options.peer_seconds)
         for plant in plants:
-            outcome, current = trial(condition, plant, previous, options.peer_seconds)
+            outcome, current = trial(workloads, condition, plant, previous, options.peer_seconds)
             previous = previous if plant else current
             with options.log.open("a") as log:
                 print(json.dumps(outcome), file=log)
@@ -131,7 +143,7 @@ def simulated_alarms(identical, runs=5000):
     return f"{sum('slower' in run for run in zip(*verdicts, strict=True))} of {runs:,}"
 
 
-def print_table(trials):
+def print_table(trials, slowed):
     def count(outcomes):
         return f"{sum(outcomes)} of {len(outcomes)}"
 
@@ -142,34 +154,38 @@ def print_table(trials):
         for rule in own[0]["flagged"]:
             alarms = count([bool(each["flagged"][rule]) for each in identical])
             unclear = count([each["exit_code"] == 3 for each in identical]) if rule == GATE else "–"
-            caught = [count([name in each["flagged"][rule] for each in planted]) for name in PLANTED]
+            caught = [count([name in each["flagged"][rule] for each in planted]) for name in slowed]
             rows.append([condition, rule, alarms, unclear, *caught])
         seconds = [each["seconds"] for each in own]
         notes.append(
             f"{condition}: a run of the gate took {np.median(seconds):.0f} s (at most {max(seconds):.0f} s)."
         )
+        bystanders = [name for each in planted for name in each["flagged"][GATE] if name not in slowed]
+        notes.append(f"{condition}: the gate blamed {len(bystanders)} unchanged tests in the planted runs.")
         if identical:
             notes.append(f"{condition}: false alarms in simulated runs: {simulated_alarms(identical)}.")
-    print(markdown_table(["Machine", "Rule", "False alarms", "No verdict", *PLANTED.values()], rows))
+    print(markdown_table(HEADER, rows))
     print("", *notes, sep="\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--log", type=Path, default=Path("results/gate_campaign.jsonl"))
+    parser.add_argument("--suite", choices=SUITES, default="python")
+    parser.add_argument("--log", type=Path, help="default: results/gate_SUITE.jsonl")
     parser.add_argument("--conditions", nargs="+", choices=["quiet", "bursty"], default=["quiet", "bursty"])
     parser.add_argument("--identical", type=int, default=30, help="runs with identical sides, for each")
-    parser.add_argument("--planted", type=int, default=10, help="runs with both planted slowdowns, for each")
+    parser.add_argument("--planted", type=int, default=20, help="runs with both planted slowdowns, for each")
     parser.add_argument("--peer-seconds", type=float, default=0.3, help="pytest-benchmark's max-time")
     parser.add_argument("--table", action="store_true", help="only print the table from the log")
     parser.add_argument("--neighbour", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.neighbour:
         return neighbour()
+    options.log = options.log or Path(f"results/gate_{options.suite}.jsonl")
     options.log.parent.mkdir(parents=True, exist_ok=True)
     for condition in [] if options.table else options.conditions:
         measure(condition, options)
-    return print_table(read_log(options.log))
+    return print_table(read_log(options.log), SUITES[options.suite][1])
 
 
 if __name__ == "__main__":

@@ -20,7 +20,16 @@ from stepmark.gate.thresholds import Thresholds
 from stepmark.suite.errors import InputError
 from stepmark.suite.gate_results import Benchmark, Finding, Gate
 from stepmark.suite.results import Onnx, Parity
-from stepmark.suite.verdicts import Estimate, Pair, estimate, least_pairs, replay, share_of_risk, simulate
+from stepmark.suite.verdicts import (
+    Estimate,
+    Pair,
+    estimate,
+    least_pairs,
+    out_of_reach,
+    replay,
+    share_of_risk,
+    simulate,
+)
 
 RECORDED = json.loads(Path(__file__).with_name("gate_ratios.json").read_text())
 
@@ -73,6 +82,7 @@ def test_stalls_count_and_a_neighbour_does_not():
     stalls = [2.0 if turn % 20 == 0 else 1.0 for turn in range(40)]
     assert Pair(1, [1.0] * 40, stalls, [0.0] * 40).ratio == pytest.approx(1.05)
     assert Pair(1, [1.0] * 40, stalls, [0.5 * (each > 1) for each in stalls]).ratio == 1
+    assert Pair(1, [1.0] * 40, [1.0] * 12 + [3.0] * 28, [0.0] * 12 + [0.5] * 28).ratio == 1
     assert Pair(1, [1.0] * 40, [2.0] * 40, [0.5] * 40).ratio == 2
 
 
@@ -104,8 +114,22 @@ def test_a_large_noisy_suite_does_not_cry_wolf(noise):
 
 
 def test_the_budget_grows_with_the_step_time():
-    assert [affordable_pairs(None, seconds) for seconds in (1, 600)] == [50, 12]
+    assert [affordable_pairs(None, seconds) for seconds in (1, 600)] == [50, 30]
     assert [affordable_pairs(20, seconds) for seconds in (1, 600)] == [20, 0]
+
+
+@pytest.mark.parametrize(
+    ("ratios", "budget", "given_up"),
+    [
+        ([0.8, 1.25] * 6, 30, True),
+        ([0.8, 1.25] * 5, 30, False),
+        ([0.8, 1.25] * 6, 10**9, False),
+        ([0.97, 1.03] * 6, 30, False),
+        ([1.1, 1.7] * 6, 30, False),
+    ],
+)
+def test_a_run_gives_up_only_where_no_verdict_is_in_reach(ratios, budget, given_up):
+    assert out_of_reach(ratios, 4, 0.03, budget) == given_up
 
 
 def test_calibration_finds_a_noisy_machine_coarser():
