@@ -25,7 +25,7 @@ def output_formulas(spec: Spec, names: tuple[str, ...]) -> dict[str, Formula]:
     """Unknowns, derivatives such as u_xx, and residuals. "residual" stands for all of a system's."""
     if not (equation := spec.equation):
         raise InputError(f"--outputs: {spec.name} has no equation, so its only output is y")
-    residuals = dict(zip(equation.residual_names, equation.terms[0].residuals, strict=True))
+    residuals = equation.residuals
     scope = Scope(equation.variables, equation.unknowns, differentiable=True)
     formulas: dict[str, Formula] = {}
     for name in names:

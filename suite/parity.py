@@ -63,9 +63,10 @@ class Reference:
 def dropout_masks(problem: Problem) -> Arrays:
     """Scaled masks for the largest batch. Parity's steps all use the same ones."""
     spec, random = problem.spec, generator(problem.seed, "masks")
-    rows = max(map(spec.rows_per_step, range(len(spec.stages))))
     return {
-        layer.name: ((random.random((rows, *layer.in_shape)) >= layer.p) / (1 - layer.p)).astype(np.float32)
+        layer.name: (
+            (random.random((spec.largest_batch, *layer.in_shape)) >= layer.p) / (1 - layer.p)
+        ).astype(np.float32)
         for layer in spec.network.of_type("dropout")
     }
 

@@ -25,8 +25,7 @@ class Scorer:
     def __init__(self, problem: Problem, runtime: Runtime, adapter: Adapter) -> None:
         self._problem, self._runtime, self._adapter = problem, runtime, adapter
         if equation := problem.spec.equation:
-            formulas = dict(zip(equation.residual_names, equation.terms[0].residuals, strict=True))
-            self._residuals = formulas_program(problem.spec, formulas)
+            self._residuals = formulas_program(problem.spec, equation.residuals)
             self._conditions = conditions_program(problem.spec) if len(equation.terms) > 1 else None
 
     def predict(self, x: Array) -> Array:

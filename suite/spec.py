@@ -199,9 +199,12 @@ class Equation:
         return sum(term.points for term in self.terms)
 
     @property
-    def residual_names(self) -> list[str]:
-        count = len(self.terms[0].residuals)
-        return ["residual"] if count == 1 else [f"residual_{number}" for number in range(1, count + 1)]
+    def residuals(self) -> dict[str, Formula]:
+        """The equation's own, by the names that they have as outputs."""
+        formulas = self.terms[0].residuals
+        if len(formulas) == 1:
+            return {"residual": formulas[0]}
+        return {f"residual_{number}": formula for number, formula in enumerate(formulas, 1)}
 
 
 @dataclass(frozen=True)
@@ -259,6 +262,10 @@ class Spec:
 
     def rows_per_step(self, stage: int = 0) -> int:
         return self.stages[stage].batch or self.data.training_rows
+
+    @property
+    def largest_batch(self) -> int:
+        return max(map(self.rows_per_step, range(len(self.stages))))
 
     @property
     def work_per_step(self) -> int:

@@ -61,7 +61,7 @@ def test_derivatives_of_a_network_with_a_closed_form(services, backend, tmp_path
 def test_derivatives_match_float64_autograd(services, backend, example, names, tmp_path):
     problem = draw(load_spec(EXAMPLES / f"{example}.toml"), 1)
     outputs = exported(services, backend, problem, tmp_path / "model.onnx", names)(problem.train.x[:5])
-    assert list(outputs) == [*names[:-1], *problem.spec.equation.residual_names]
+    assert list(outputs) == [*names[:-1], *problem.spec.equation.residuals]
 
 
 @BACKENDS

@@ -29,9 +29,10 @@ class Compiled(Trainer):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         spec = self._spec
-        rows = max(map(spec.rows_per_step, range(len(spec.stages))))
         for layer in spec.network.of_type("dropout"):
-            self._dropout |= variables({f"{layer.name}.mask": (rows, *layer.in_shape), "native_dropout": ()})
+            self._dropout |= variables(
+                {f"{layer.name}.mask": (spec.largest_batch, *layer.in_shape), "native_dropout": ()}
+            )
         self.set_masks(None)
         self._program = loss_program(spec)
         small = spec.work_per_step < UNROLL_BELOW_WORK and len(self._program.nodes) < UNROLL_BELOW_OPS

@@ -66,10 +66,9 @@ class Compiled:
         self._model |= {name: zeros(shape) for name, shape in spec.network.statistics.items()}
         if not spec.equation:
             self._model["y"] = torch.from_numpy(data.y).to(device)
-        rows = max(map(spec.rows_per_step, range(len(spec.stages))))
         for layer in spec.network.of_type("dropout"):
             self._model |= {
-                f"{layer.name}.mask": zeros(rows, *layer.in_shape),
+                f"{layer.name}.mask": zeros(spec.largest_batch, *layer.in_shape),
                 "native_dropout": zeros(()) + 1,
             }
 
