@@ -84,8 +84,17 @@ class Subject:
         for entry in profiler.getstats():
             code: Any = entry.code
             module = modules.get(code.co_filename, Path(code.co_filename).stem)
-            seconds[f"{module}.{getattr(code, 'co_qualname', code.co_name)}"] += entry.inlinetime
+            name = f"{module}.{getattr(code, 'co_qualname', code.co_name)}"
+            # Where a built-in is benchmarked, the function that calls it is the fixture's.
+            seconds[_name_of(self.target) if module == BenchmarkFixture.__module__ else name] += (
+                entry.inlinetime
+            )
         return dict(seconds)
+
+
+def _name_of(target: Any) -> str:
+    named = target if hasattr(target, "__qualname__") else type(target)
+    return ".".join(filter(None, (getattr(named, "__module__", None), named.__qualname__)))
 
 
 def _outcome(report: pytest.TestReport | pytest.CollectReport) -> tuple[str, str]:

@@ -184,11 +184,15 @@ def test_a_stall_on_every_twentieth_step_counts_and_setup_does_not(repo):
 
         def test_setup(benchmark):
             benchmark.pedantic(time.sleep, (0.002,), setup=lambda: time.sleep(0.008 * HEAD), rounds=2)
+
+        def test_built_in(benchmark):
+            benchmark(time.sleep, 0.01 if HEAD else 0.001)
     """
     write(repo, {"test_speed.py": tests})
     _, benchmarks = gate(repo, "test_speed.py", "--head-env", "HEAD_SIDE=1", "--threshold", "200")
     assert benchmarks["test_stall"]["verdict"] == "slower"
     assert benchmarks["test_setup"]["verdict"] in ("same", "faster")
+    assert benchmarks["test_built_in"]["grew"][0]["name"] == "time.sleep"
 
 
 def test_nothing_passes_silently(repo):
