@@ -24,7 +24,11 @@ class Backend:
 
 
 def _pytorch_environment(setup: Setup) -> dict[str, str]:
-    return {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor")}
+    variables = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor")}
+    if setup.mode == "compiled" and setup.device == "cpu":
+        # Otherwise glibc gives a large step's tensors back, and the next step faults every page in again.
+        variables |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31)}
+    return variables
 
 
 def _mindspore_environment(setup: Setup) -> dict[str, str]:

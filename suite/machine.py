@@ -1,5 +1,6 @@
 """The facts about this machine that a measurement depends on."""
 
+import ctypes
 import hashlib
 import os
 import platform
@@ -60,6 +61,8 @@ def describe() -> tuple[str, Machine]:
 
 def reset_peak_memory() -> None:
     """On Linux, so that the peak leaves out compiling, whose memory depends on the state of a cache."""
+    with suppress(AttributeError):  # glibc's, which keeps what earlier work has freed
+        ctypes.CDLL(None).malloc_trim(0)
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 

@@ -1,5 +1,8 @@
 """Facts that every adapter must get right, whatever the reference says."""
 
+import platform
+import resource
+
 import numpy as np
 import pytest
 
@@ -9,6 +12,7 @@ from stepmark.suite.drawing import draw
 from stepmark.suite.loading import build_spec
 from stepmark.suite.programs import loss_program
 from stepmark.suite.spec import LAYER_TYPES, LOSSES
+from stepmark.suite.spec_files import find, read
 
 
 @pytest.fixture(scope="module", params=["pytorch", "mindspore"])
@@ -68,6 +72,20 @@ def test_every_training_step_draws_new_dropout_masks(worker, backend, mode):
         .record.history
     )
     assert len({point.loss for point in history}) == 24
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")
+def test_a_large_compiled_step_reuses_its_memory(services):
+    tables = read(find("cnn"))
+    tables["train"][0]["batch"] = 400
+    setup = Setup("pytorch", "compiled", "cpu", 1)
+    with services.start(setup) as worker:
+        session = open_session(worker, draw(build_spec("cnn", tables), 0), setup)
+        faults = []
+        for _ in range(6):
+            session.call("time_steps", 1)
+            faults.append(worker.call("resource:getrusage", resource.RUSAGE_SELF).ru_minflt)
+    assert np.diff(faults).min() < 1000  # its first activation alone fills 10,000 pages
 
 
 def test_taylor_mode_builds_only_the_derivatives_that_are_used():

@@ -84,7 +84,7 @@ class SessionHost:
         if first := next(iter(entries.values()), None):
             python = side.python or options.python(first.setup.backend)
             self._worker = Worker(
-                python, {**first.environment, **environment, **side.environment}, package=side.package
+                python, {**environment, **first.environment, **side.environment}, package=side.package
             )
 
     @property
