@@ -12,7 +12,7 @@ PLANT = """
 from mindspore import nn
 
 once = nn.Conv2d.construct
-nn.Conv2d.construct = lambda cell, x: (once(cell, x) + once(cell, x)) / 2
+nn.Conv2d.construct = lambda cell, x: (once(cell, x), once(cell, x))[1]
 """
 
 
@@ -48,7 +48,11 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "sitecustomize.py").write_text(PLANT)
                 show(
-                    "Each convolution done twice", options.spec, *EAGER, "--head-env", f"PYTHONPATH={folder}"
+                    "Each forward convolution done twice",
+                    options.spec,
+                    *EAGER,
+                    "--head-env",
+                    f"PYTHONPATH={folder}",
                 )
         else:
             show("Another MindSpore on the base", options.spec, *EAGER, "--base-python", options.base_python)

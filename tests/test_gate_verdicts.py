@@ -31,7 +31,7 @@ from stepmark.suite.verdicts import (
     simulate,
 )
 
-RECORDED = json.loads(Path(__file__).with_name("gate_ratios.json").read_text())
+CAMPAIGN = Path(__file__).parents[1] / "benchmarks" / "recorded" / "gate_python.jsonl"
 
 
 @pytest.mark.parametrize(
@@ -88,11 +88,13 @@ def test_stalls_count_and_a_neighbour_does_not():
 
 @pytest.mark.parametrize("condition", ["quiet", "bursty"])
 def test_error_rates_on_recorded_pairs(condition):
+    trials = map(json.loads, CAMPAIGN.read_text().splitlines())
+    unplanted = [each["ratios"] for each in trials if each["condition"] == condition and not each["planted"]]
+    recorded = [[ratio for run in unplanted for ratio in run[name]] for name in unplanted[0]]
+
     def suite(slowdown, runs):
         common = {"benchmarks": 4, "threshold": 0.03, "pairs": 25, "random": np.random.default_rng(0)}
-        return np.array(
-            [simulate(own, slowdown=slowdown, runs=runs, **common) for own in RECORDED[condition].values()]
-        )
+        return np.array([simulate(own, slowdown=slowdown, runs=runs, **common) for own in recorded])
 
     identical = suite(0, 1000)
     assert (identical == "slower").any(axis=0).mean() <= 0.01
