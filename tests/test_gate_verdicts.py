@@ -17,6 +17,7 @@ from stepmark.gate.baseline import judge_against
 from stepmark.gate.checks import add_checks
 from stepmark.gate.sampling import affordable_pairs
 from stepmark.gate.thresholds import Thresholds
+from stepmark.gate.turns import goes_on
 from stepmark.suite.errors import InputError
 from stepmark.suite.gate_results import Benchmark, Finding, Gate
 from stepmark.suite.results import Onnx, Parity
@@ -132,6 +133,23 @@ def test_the_budget_grows_with_the_step_time():
 )
 def test_a_run_gives_up_only_where_no_verdict_is_in_reach(ratios, budget, given_up):
     assert out_of_reach(ratios, 4, 0.03, budget) == given_up
+
+
+@pytest.mark.parametrize(
+    ("ratios", "spent", "expected"),
+    [
+        ([0, 0, 0], 0.05, True),
+        ([0, 0, 0], 0.15, False),
+        ([0, 0.02, 0], 0.15, True),
+        ([0, 0.02, 0], 0.5, False),
+        ([0, 0.15, 0], 0.5, True),
+        ([0, 0.15, 0], 1.5, False),
+        ([0, 0.15, 0] * 3, 0.5, False),
+        ([0.15], 0.5, False),
+    ],
+)
+def test_a_restless_pair_is_timed_for_longer(ratios, spent, expected):
+    assert goes_on(ratios, spent, 0.1, 0.4) == expected
 
 
 def test_calibration_finds_a_noisy_machine_coarser():

@@ -21,6 +21,7 @@ from stepmark.suite.verdicts import Pair, calm_rounds
 TURN_SECONDS = 0.002
 # A pair that may go on does so until its ratio has this standard error.
 STEADY = 0.005
+SPOILT, FEW_BATCHES = 0.012, 9
 PROFILE_SECONDS = 1.5
 PROFILE_TURN_SECONDS, LONGEST_PROFILE_TURN_SECONDS = 0.02, 0.5
 WARM_UP_SECONDS = 0.02
@@ -173,6 +174,15 @@ def _record(played: Sequence[Sequence[Turn]], steps: int) -> Pair:
     return Pair(steps, base, head, list(map(_share_waited, played)))
 
 
+def goes_on(ratios: Sequence[float], spent: float, seconds: float, longest: float) -> bool:
+    """Whether a pair takes another batch, given the log ratios of those that it has taken."""
+    error = stdev(ratios) / sqrt(len(ratios)) if len(ratios) > 1 else 0
+    if spent < longest:
+        return spent < seconds or len(ratios) < 3 or error >= STEADY
+    # Among a few batches, one that was hit spoils the pair, and it takes many pairs to outvote that one.
+    return len(ratios) < FEW_BATCHES and error > SPOILT and spent < 3 * longest
+
+
 def time_pair(players: Sequence[Player], seconds: float, longest: float) -> Pair:
     """Times the base and the head for `seconds` each, and up to `longest` while their times are restless."""
     with _frozen(players):
@@ -182,9 +192,7 @@ def time_pair(players: Sequence[Player], seconds: float, longest: float) -> Pair
         ratios: list[float] = []
         with _warm(players) as step:
             rounds, steps = _batch(step, seconds / 8)
-            while (spent := len(played) * steps * step) < longest:
-                if spent >= seconds and len(ratios) > 2 and stdev(ratios) / sqrt(len(ratios)) < STEADY:
-                    break
+            while goes_on(ratios, len(played) * steps * step, seconds, longest):
                 played += [_round(players, "time_steps", steps) for _ in range(rounds)]
                 ratios.append(log(_record(played[-rounds:], steps).ratio))
     return _record(played, steps)
