@@ -66,6 +66,10 @@ class Benchmark:
     grew: list[Growth] = field(default_factory=list)
     pairs: list[Pair] = field(default_factory=list)
 
+    @property
+    def ratios(self) -> list[float]:
+        return [pair.ratio for pair in self.pairs]
+
     def judge(self, estimate: Estimate) -> None:
         self.ratio, self.interval = estimate.ratio, (estimate.low, estimate.high)
         self.verdict = estimate.verdict(self.threshold_percent / 100)

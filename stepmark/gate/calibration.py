@@ -36,7 +36,7 @@ class Calibration:
 
 
 def _real_runs(benchmarks: Sequence[Benchmark], pairs: int) -> tuple[int, int]:
-    ratios = [[pair.ratio for pair in benchmark.pairs] for benchmark in benchmarks]
+    ratios = [benchmark.ratios for benchmark in benchmarks]
     runs = alarms = used = 0
     while (left := min(map(len, ratios)) - used) >= least_pairs(len(benchmarks)):
         outcomes = [
@@ -70,7 +70,7 @@ def calibrate(benchmarks: Sequence[Benchmark], pairs: int) -> Calibration:
 
     resolutions, identical = [], []
     for benchmark in benchmarks:
-        ratios = [pair.ratio for pair in benchmark.pairs]
+        ratios = benchmark.ratios
         identical.append(verdicts(ratios, 0, benchmark.threshold_percent, _RUNS))
         caught = (
             size for size in _PERCENTS if verdicts(ratios, size, size, 200).count("slower") >= POWER * 200

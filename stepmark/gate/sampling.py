@@ -101,7 +101,7 @@ class Sampler:
         timed = [each for each in self._gate.benchmarks if each.pairs]
         for benchmark in timed:
             if benchmark.verdict == "inconclusive" and len(benchmark.pairs) >= least_pairs(len(timed)):
-                benchmark.judge(estimate([pair.ratio for pair in benchmark.pairs], len(timed)))
+                benchmark.judge(estimate(benchmark.ratios, len(timed)))
                 base, head = zip(*(pair.step_seconds() for pair in benchmark.pairs), strict=True)
                 benchmark.base_seconds, benchmark.head_seconds = map(geometric_mean, (base, head))
         return [each for each in self._gate.benchmarks if each.verdict == "inconclusive"]
@@ -124,11 +124,8 @@ class Sampler:
             benchmark.reason = "too noisy for this threshold within the budget; raise --budget or --threshold"
 
     def _hopeless(self, benchmark: Benchmark, pairs: int) -> bool:
-        ratios, timed = (
-            [pair.ratio for pair in benchmark.pairs],
-            sum(bool(each.pairs) for each in self._gate.benchmarks),
-        )
-        return out_of_reach(ratios, timed, benchmark.threshold_percent / 100, pairs)
+        timed = sum(bool(each.pairs) for each in self._gate.benchmarks)
+        return out_of_reach(benchmark.ratios, timed, benchmark.threshold_percent / 100, pairs)
 
     def explain(self) -> None:
         """Profiles what is slower. A profiler that fails leaves the verdict as it is."""

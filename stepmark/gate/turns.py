@@ -21,9 +21,11 @@ from stepmark.suite.verdicts import Pair, calm_rounds
 TURN_SECONDS = 0.002
 # A pair that may go on does so until its ratio has this standard error.
 STEADY = 0.005
-SPOILT, FEW_BATCHES = 0.012, 9
+SPOILT = 0.012  # a standard error that would stand out among the other pairs
+FEW_BATCHES = 9
 PROFILE_SECONDS = 1.5
-PROFILE_TURN_SECONDS, LONGEST_PROFILE_TURN_SECONDS = 0.02, 0.5
+PROFILE_TURN_SECONDS = 0.02
+LONGEST_PROFILE_TURN_SECONDS = 0.5
 WARM_UP_SECONDS = 0.02
 # Each process takes a multiple of this many steps, so that a stall that comes this often has its true weight.
 CYCLE = 20
@@ -209,7 +211,8 @@ def profile_pair(players: Sequence[Player], most: int = 5) -> list[Growth]:
             steps = min(prod(_batch(step, PROFILE_TURN_SECONDS)), ceil(LONGEST_PROFILE_TURN_SECONDS / step))
             _round(players, "profile", 1)
             played, end = [], perf_counter() + PROFILE_SECONDS
-            while perf_counter() < end or len(played) < 4:
+            least = max(4, min(CYCLE, LONGEST_CYCLE_SECONDS / step) / steps)  # a stall must come up
+            while perf_counter() < end or len(played) < least:
                 played.append(_round(players, "profile", steps))
     kept = list(compress(played, calm_rounds(list(map(_share_waited, played)))))
     base, head = (
