@@ -77,6 +77,7 @@ def run_pytest_benchmark(workloads, plant, seconds):
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "run.json")
         arguments = [f"--benchmark-json={saved}", f"--benchmark-max-time={seconds}", "-p", "gate_workloads"]
+        arguments.append("--benchmark-min-rounds=10")  # asv's rule needs as many
         subprocess.run(
             [sys.executable, "-m", "pytest", workloads, *arguments],
             cwd=HERE,
