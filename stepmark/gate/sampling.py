@@ -96,9 +96,13 @@ class Sampler:
         unclear = sum(each.verdict == "inconclusive" for each in self._members.get(position, ()))
         return min(self._starting.get(position, 0) / 2 / len(SIDES) / max(unclear, 1), _MOST_WORTH_SECONDS)
 
+    def _timed(self) -> list[Benchmark]:
+        """The benchmarks that share the risk of a false alarm."""
+        return [each for each in self._gate.benchmarks if each.pairs]
+
     def judge(self) -> list[Benchmark]:
         """Returns the benchmarks that still have no verdict."""
-        timed = [each for each in self._gate.benchmarks if each.pairs]
+        timed = self._timed()
         for benchmark in timed:
             if benchmark.verdict == "inconclusive" and len(benchmark.pairs) >= least_pairs(len(timed)):
                 benchmark.judge(estimate(benchmark.ratios, len(timed)))
@@ -124,8 +128,7 @@ class Sampler:
             benchmark.reason = "too noisy for this threshold within the budget; raise --budget or --threshold"
 
     def _hopeless(self, benchmark: Benchmark, pairs: int) -> bool:
-        timed = sum(bool(each.pairs) for each in self._gate.benchmarks)
-        return out_of_reach(benchmark.ratios, timed, benchmark.threshold_percent / 100, pairs)
+        return out_of_reach(benchmark.ratios, len(self._timed()), benchmark.threshold_percent / 100, pairs)
 
     def explain(self) -> None:
         """Profiles what is slower. A profiler that fails leaves the verdict as it is."""
