@@ -144,7 +144,7 @@ def simulated_alarms(identical, runs=5000):
     return f"{sum('slower' in run for run in zip(*verdicts, strict=True))} of {runs:,}"
 
 
-def print_table(trials, slowed):
+def print_table(trials):
     def count(outcomes):
         return f"{sum(outcomes)} of {len(outcomes)}"
 
@@ -152,6 +152,7 @@ def print_table(trials, slowed):
     for condition in dict.fromkeys(each["condition"] for each in trials):
         own = [each for each in trials if each["condition"] == condition]
         identical, planted = ([each for each in own if each["planted"] == plant] for plant in (False, True))
+        slowed = [name for _, names in SUITES.values() for name in names if name in own[0]["ratios"]]
         for rule in own[0]["flagged"]:
             alarms = count([bool(each["flagged"][rule]) for each in identical])
             unclear = count([each["exit_code"] == 3 for each in identical]) if rule == GATE else "–"
@@ -186,7 +187,7 @@ def main():
     options.log.parent.mkdir(parents=True, exist_ok=True)
     for condition in [] if options.table else options.conditions:
         measure(condition, options)
-    return print_table(read_log(options.log), SUITES[options.suite][1])
+    return print_table(read_log(options.log))
 
 
 if __name__ == "__main__":
