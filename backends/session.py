@@ -16,7 +16,7 @@ from stepmark.backends.registry import backend
 from stepmark.backends.serving import emit
 from stepmark.suite import machine, parity, timing
 from stepmark.suite.adapter import Runtime, Setup
-from stepmark.suite.errors import Unsupported
+from stepmark.suite.errors import NotInstalled
 from stepmark.suite.pictures import picture
 from stepmark.suite.problem import Problem
 from stepmark.suite.programs import model_program
@@ -41,7 +41,7 @@ _TUNING_VARIABLES = (
 def runtime(setup: Setup) -> Runtime:
     chosen = backend(setup.backend)
     if find_spec(chosen.package) is None:
-        raise Unsupported(f"{chosen.package} is not installed; {chosen.install}")
+        raise NotInstalled(f"{chosen.package} is not installed; {chosen.install}")
     return resolve_name(chosen.runtime)(setup)
 
 

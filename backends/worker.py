@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -18,6 +17,8 @@ from typing import Any
 
 import stepmark
 from stepmark.backends import wire
+from stepmark.suite.errors import NotInstalled, Unsupported
+from stepmark.suite.results import Cause
 
 PACKAGE = Path(stepmark.__file__).parent
 _LAST_BYTES = 1000
@@ -31,11 +32,11 @@ class WorkerTimeout(WorkerError):
     """The worker was killed because its time had run out."""
 
 
-def tells_of_a_crash(reason: str | None) -> bool:
-    """Whether a recorded reason holds a WorkerError for a death, a hang or a lack of memory."""
-    return bool(
-        re.search(r"(^|: )(the worker (was|crashed|exited)|ran out of time|out of memory)", reason or "")
-    )
+def cause_of(error: Unsupported | WorkerError) -> Cause:
+    """For the record of a check that `error` prevented."""
+    if isinstance(error, WorkerError):
+        return "broke"
+    return "not_installed" if isinstance(error, NotInstalled) else "unsupported"
 
 
 class Worker:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from stepmark.backends.worker import WorkerError
+from stepmark.backends.worker import WorkerError, cause_of
 from stepmark.services import Services
 from stepmark.suite import parity
 from stepmark.suite.adapter import Setup
 from stepmark.suite.errors import Unsupported
 from stepmark.suite.problem import Problem
-from stepmark.suite.results import Check, Parity
+from stepmark.suite.results import Cause, Check, Parity
 from stepmark.suite.spec import Network
 
 
@@ -47,9 +47,11 @@ class Judge:
         self.reference: parity.Reference | None = None
         self._probes: dict[parity.Update, parity.Expected] = {}
         self.excuse = "the float64 reference is not finite after one update"
+        self.cause: Cause = "unsupported"
         try:
             self.reference = services.reference("reference", problem)
         except (Unsupported, WorkerError) as error:
+            self.cause = cause_of(error)
             self.excuse = f"no float64 reference: {error}"
 
     def judge(
@@ -57,7 +59,7 @@ class Judge:
     ) -> Parity:
         """`call` calls the cell's Session. The probes run after a mismatch, or if `thorough`."""
         if self.reference is None:
-            return Parity("unchecked", self.excuse)
+            return Parity("unchecked", self.excuse, cause=self.cause)
         if setup.tf32 and setup.device == "gpu":
             return Parity("unchecked", "TF32 rounds too coarsely for a fault to be told from rounding")
         checks, reason = self._updates(call, self.reference.updates, thorough)

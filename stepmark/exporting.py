@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepmark.backends.worker import WorkerError
+from stepmark.backends.worker import WorkerError, cause_of
 from stepmark.services import Service, Services
 from stepmark.suite.equations import check_differentiable
 from stepmark.suite.errors import InputError, Unsupported, at
@@ -98,7 +98,7 @@ def export(
                 name = runner.call(f"{RUNNING}:first_missing_layer", draft, x, layers, runner.setup)
                 record.reason = f"{record.reason}; {_where(problem.spec, name)}"
     except (WorkerError, Unsupported) as error:
-        return Onnx("failed", reason=str(error))
+        return Onnx("failed", reason=str(error), cause=cause_of(error))
     return record
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepmark.backends.registry import backend, backend_names
-from stepmark.backends.worker import WorkerError, tells_of_a_crash
+from stepmark.backends.worker import WorkerError
 from stepmark.options import Options
 from stepmark.services import Services
 from stepmark.suite.adapter import DEVICES, MODES, Setup
@@ -106,7 +106,7 @@ def _cell_code(cell: Cell) -> ExitCode:
     if cell.status in ("failed", "timeout"):
         return ExitCode.CHECK_FAILED if cell.diverged_at_step else ExitCode.CRASHED
     # The workers that export and that compute the reference count too.
-    if tells_of_a_crash(cell.parity.reason) or tells_of_a_crash(cell.onnx.reason if cell.onnx else None):
+    if "broke" in (cell.parity.cause, cell.onnx and cell.onnx.cause):
         return ExitCode.CRASHED
     missed = (
         cell.parity.status == "mismatch"

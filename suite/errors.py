@@ -28,6 +28,10 @@ class Unsupported(Exception):
     """A backend can't do this here. The message says why."""
 
 
+class NotInstalled(Unsupported):
+    """A package that this needs is missing. The message says how to get it."""
+
+
 class Diverged(Exception):
     """Training left the finite numbers. The arguments are the step, counted from 1, and what happened."""
 

@@ -7,6 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 FORMAT = 1
 Choices: TypeAlias = dict[str, bool | int | str]
+# Why a check could not be made: a package is missing, the case is out of its reach, or it raised or crashed.
+Cause: TypeAlias = Literal["not_installed", "unsupported", "broke"]
 
 
 @dataclass
@@ -63,6 +65,7 @@ class Parity:
     reason: str | None = None
     checks: list[Check] = field(default_factory=list)
     seconds: float | None = None  # spent on this cell's checks
+    cause: Cause | None = None  # where it is unchecked
 
 
 @dataclass
@@ -76,6 +79,8 @@ class Onnx:
     provider: str | None = None  # the ONNX Runtime provider that really ran
     batch_sizes: list[int] = field(default_factory=list)
     repairs: list[str] = field(default_factory=list)
+    cause: Cause | None = None  # where it failed
+    allowed_error: float | None = None  # what rounding explains where `max_error` was found, on the same scale
 
 
 @dataclass
@@ -84,6 +89,8 @@ class Inference:
     provider: str  # "cpu", "gpu", or the ONNX Runtime provider that really ran
     batch: int
     seconds: list[float]  # one figure for each call
+    form: str | None = None  # which form of the model ran, in words
+    threads: int | None = None
 
 
 @dataclass
@@ -122,6 +129,7 @@ class Cell:
     parity: Parity = field(default_factory=Parity)
     # Only the cell that trains to the end has the rest.
     metrics: dict[str, float] | None = None
+    residuals: dict[str, float] = field(default_factory=dict)  # of an equation and each of its conditions
     target_met: bool | None = None
     seconds_to_target: float | None = None
     train_seconds: float | None = None
