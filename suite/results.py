@@ -80,7 +80,7 @@ class Onnx:
     batch_sizes: list[int] = field(default_factory=list)
     repairs: list[str] = field(default_factory=list)
     cause: Cause | None = None  # where it failed
-    allowed_error: float | None = None  # what rounding explains where `max_error` was found, on the same scale
+    allowed_error: float | None = None  # what rounding explains where `max_error` was found
 
 
 @dataclass
