@@ -25,7 +25,7 @@ class Backend:
 
 def _pytorch_environment(setup: Setup) -> dict[str, str]:
     variables = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor")}
-    if setup.mode == "compiled" and setup.device == "cpu":
+    if setup.mode == "compiled" and setup.device == "cpu" and not setup.stock:
         # Otherwise glibc gives a large step's tensors back, and the next step faults every page in again.
         variables |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31)}
     return variables
@@ -34,8 +34,8 @@ def _pytorch_environment(setup: Setup) -> dict[str, str]:
 def _mindspore_environment(setup: Setup) -> dict[str, str]:
     # Its compile cache can return stale results.
     variables = {"GLOG_v": "3", "MS_COMPILER_CACHE_ENABLE": "0"}
-    if setup.mode == "compiled" and setup.device == "cpu":
-        # Otherwise the threads that queue eager ops spin while a graph runs, and take its cores.
+    if setup.device == "cpu" and not setup.stock:
+        # Otherwise the threads that queue eager ops spin, and take the cores from those that compute.
         variables["MS_DEV_HOST_BLOCKING_RUN"] = "1"
         if has_avx512():
             # With AVX-512 allowed, its convolutions fall back to oneDNN's reference kernel.

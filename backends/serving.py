@@ -14,16 +14,21 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from stepmark.backends import wire
-from stepmark.suite.errors import Diverged, InputError, Unsupported
+from stepmark.suite.errors import Diverged, InputError, NotInstalled, Unsupported
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _replies: IO[bytes] | None = None
+_objects: list[Any] = []  # those that the parent has made here, by handle
 
 
 def emit(event: Any) -> None:
     """Hands `event` to the `on_event` of the call that is being served."""
     if _replies:
         wire.send(_replies, ("event", event))
+
+
+def release(handle: int) -> None:
+    _objects[handle] = None
 
 
 def _leave() -> None:
@@ -38,6 +43,8 @@ def _failure(error: Exception) -> tuple[str, Any]:
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         # It is no fault of this cell, and the next would fare no better.
         return "raise", OSError(error.errno, error.strerror, error.filename)
+    if isinstance(error, ModuleNotFoundError) and error.name == "numpy":
+        return "raise", NotInstalled(f"{sys.executable} has no NumPy, which workers need; install it there")
     if isinstance(error, MemoryError):
         return "error", f"out of memory: {error}".removesuffix(": ")
     with suppress(OSError):
@@ -51,8 +58,11 @@ def _read_requests(stream: IO[bytes], requests: "SimpleQueue[Any]") -> None:
             requests.put(wire.receive(stream))
     except EOFError:
         pass
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        # A request names modules, which this interpreter may lack. The parent may still be writing it.
+        assert _replies
+        wire.send(_replies, ("unreadable", _failure(error)))
+        stream.read()
     finally:
         _leave()
 
@@ -66,14 +76,14 @@ def serve() -> None:
     faulthandler.enable()
     requests: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_read_requests, args=(incoming, requests), daemon=True).start()
-    objects: list[Any] = []
     while True:
         handle, name, arguments, keep = requests.get()
         try:
-            result = (resolve_name(name) if handle is None else getattr(objects[handle], name))(*arguments)
+            result = (resolve_name(name) if handle is None else getattr(_objects[handle], name))(*arguments)
             if keep:
-                objects.append(result)
-            reply = ("result", len(objects) - 1 if keep else result)
+                _objects.append(result)
+                result = len(_objects) - 1
+            reply = ("result", result)
         except Exception as error:
             reply = _failure(error)
         with suppress(OSError):

@@ -86,6 +86,9 @@ class Session:
     def time_steps(self, count: int) -> float:
         return self._timed_stepper().time(count)
 
+    def size_block(self) -> tuple[int, float]:
+        return timing.size_block(self.time_steps, self._adapter.steps_per_call)
+
     def step_times(self) -> tuple[list[float], int]:
         return timing.step_times(self.time_steps, self._adapter.steps_per_call)
 

@@ -59,6 +59,7 @@ class Worker:
         self.log.parent.mkdir(parents=True, exist_ok=True)
         self.patience: float | None = None  # seconds of silence during a call that count as a hang
         self._timed_out = self._killed = False
+        self._fatal: Exception | None = None
         with self.log.open("ab") as output:
             self._process = subprocess.Popen(
                 [python, "-u", str(package / "backends" / "boot.py"), str(package)],
@@ -95,12 +96,20 @@ class Worker:
         return Remote(self, self._request((None, factory, arguments, True), timeout, None))
 
     def _request(self, request: Any, timeout: float | None, on_event: Callable[[Any], None] | None) -> Any:
+        if self._fatal:
+            raise self._fatal
         with self._alarm(timeout):
             kind, value = self._exchange(request)
             while kind == "event":
                 if on_event:
                     on_event(value)
                 kind, value = self._exchange(None)
+        if kind == "unreadable":
+            # The rest of the stream can't be trusted.
+            self.kill()
+            self._process.wait()
+            kind, value = value
+            self._fatal = value if kind == "raise" else WorkerError(value)
         if kind == "raise":
             raise value
         if kind == "error":
@@ -190,3 +199,6 @@ class Remote:
         on_event: Callable[[Any], None] | None = None,
     ) -> Any:
         return self.worker._request((self.handle, method, arguments, False), timeout, on_event)
+
+    def release(self, timeout: float | None = None) -> None:
+        self.worker.call("stepmark.backends.serving:release", self.handle, timeout=timeout)

@@ -14,7 +14,7 @@ from stepmark.suite.machine import has_avx512
 from stepmark.suite.problem import Problem
 from stepmark.suite.spec_files import default_suite
 
-# The variables that MindSpore's compiled cells get, and so their peers too: the value, and the stock one.
+# The variables that MindSpore's cells get, and so their peers too: the value, and the stock one.
 SETTINGS = {"ONEDNN_MAX_CPU_ISA": ("AVX2", "ALL"), "MS_DEV_HOST_BLOCKING_RUN": ("1", "0")}
 
 

@@ -17,15 +17,15 @@ import numpy as np
 from stepmark.backends.launch import choose_threads, open_session, start_worker
 from stepmark.backends.registry import BUILT_IN
 from stepmark.backends.worker import Remote, Worker
-from stepmark.reports.intervals import Ratio, time_ratio
-from stepmark.reports.text import number
+from stepmark.gate import scheduler
+from stepmark.reports.text import number, times
 from stepmark.suite.adapter import DEVICES, Setup
 from stepmark.suite.problem import Problem
+from stepmark.suite.ratios import FEWEST_PAIRS, stated_ratio
 
 HERE = Path(__file__).resolve().parent
 TURN_SECONDS = 0.05
 FEWEST_TURNS = 3
-REST_SECONDS = 0.01  # a worker's threads spin on after its turn, and would slow the other's
 SLOWER_ABOVE = 1.03
 
 
@@ -42,12 +42,14 @@ class Side:
 
     def open(self, worker: Worker, problem: Problem) -> Remote:
         """Something with `time_steps`, compiled and ready."""
+        scheduler.thaw(worker.pid)
+        scheduler.make_freezable(worker)
         if self.handwritten:
             trainer = worker.create(f"handwritten_{self.setup.backend}:Loop", problem, self.setup)
         else:
             trainer = open_session(worker, problem, self.setup)
             trainer.call("warm_up")
-        trainer.call("time_steps", 1)
+        time_steps(trainer, 1)
         return trainer
 
 
@@ -69,11 +71,16 @@ class Comparison:
         return np.array([[np.mean(turns) for turns in pair] for pair in self.rounds])
 
 
+def time_steps(trainer: Remote, count: int) -> float:
+    with scheduler.awake(trainer.worker):
+        return trainer.call("time_steps", count)
+
+
 def steps_in_a_turn(trainer: Remote) -> int:
     """Also warms up. A power of two, so that steps unrolled into one call divide it."""
     count = 1
-    while (seconds := trainer.call("time_steps", count)) < TURN_SECONDS / 1.5 or (
-        seconds < 5 * TURN_SECONDS and trainer.call("time_steps", count) < TURN_SECONDS / 1.5
+    while (seconds := time_steps(trainer, count)) < TURN_SECONDS / 1.5 or (
+        seconds < 5 * TURN_SECONDS and time_steps(trainer, count) < TURN_SECONDS / 1.5
     ):
         count *= 2
     return count
@@ -81,13 +88,12 @@ def steps_in_a_turn(trainer: Remote) -> int:
 
 def take_turns(trainers: Sequence[Remote], seconds: float) -> tuple[list[float], list[float]]:
     counts = [steps_in_a_turn(trainer) for trainer in trainers]
-    times: tuple[list[float], list[float]] = ([], [])
+    blocks: tuple[list[float], list[float]] = ([], [])
     end = time.perf_counter() + seconds
-    while len(times[0]) < FEWEST_TURNS or time.perf_counter() < end:
+    while len(blocks[0]) < FEWEST_TURNS or time.perf_counter() < end:
         for side in random.sample(range(2), 2):
-            time.sleep(REST_SECONDS)
-            times[side].append(trainers[side].call("time_steps", counts[side]) / counts[side])
-    return times
+            blocks[side].append(time_steps(trainers[side], counts[side]) / counts[side])
+    return blocks
 
 
 def measure(comparisons: Iterable[Comparison], rounds: int, seconds: float) -> None:
@@ -103,8 +109,8 @@ def measure(comparisons: Iterable[Comparison], rounds: int, seconds: float) -> N
                 for one in group:
                     trainers = list(pool.map(Side.open, sides, workers, [one.problem] * 2))
                     one.rounds.append(take_turns(trainers, seconds))
-                    times = " and ".join(number(1e3 * mean) for mean in one.means[-1])
-                    print(f"round {round_number}: {one.problem.spec.name}, {times} ms", file=sys.stderr)
+                    means = " and ".join(number(1e3 * mean) for mean in one.means[-1])
+                    print(f"round {round_number}: {one.problem.spec.name}, {means} ms", file=sys.stderr)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -113,10 +119,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print(flush=True)
 
 
-def _verdict(ratio: Ratio) -> list[str]:
+def _verdict(means: np.ndarray) -> list[str]:
+    if not (ratio := stated_ratio(means[:, 0] / means[:, 1])):
+        return [f"not measured: needs --rounds {FEWEST_PAIRS}", "", ""]
     return [
-        f"{ratio.value:.3f} ({ratio.low:.3f} to {ratio.high:.3f})",
-        ratio.inverse.times,
+        f"{ratio.ratio:.3f} ({ratio.low:.3f} to {ratio.high:.3f})",
+        times(ratio.inverse),
         "slower" if ratio.low > SLOWER_ABOVE else "",
     ]
 
@@ -127,16 +135,16 @@ def print_comparisons(title: str, names: tuple[str, str], comparisons: Sequence[
             one.problem.spec.name,
             " and ".join(dict.fromkeys(str(side.setup.threads) for side in one.sides)),
             *map(number, 1e3 * np.exp(np.log(one.means).mean(axis=0))),
-            *_verdict(time_ratio(one.rounds)),
+            *_verdict(one.means),
         ]
         for one in comparisons
     ]
     if len(comparisons) > 1:
         by_round = np.exp(np.log([one.means for one in comparisons]).mean(axis=0))
-        rows.append(["geometric mean", "", "", "", *_verdict(time_ratio([([a], [b]) for a, b in by_round]))])
+        rows.append(["geometric mean", "", "", "", *_verdict(by_round)])
     print(f"## {title}\n")
-    times = [f"{name}, ms a step" for name in names]
-    print_table(["Model", "Threads", *times, "Time ratio (95% interval)", "Speed-up", "Verdict"], rows)
+    headings = [f"{name}, ms a step" for name in names]
+    print_table(["Model", "Threads", *headings, "Time ratio (95% interval)", "Speed-up", "Verdict"], rows)
 
 
 def save(path: Path | None, tables: Mapping[str, Sequence[Comparison]], **others: object) -> None:
@@ -165,7 +173,7 @@ def parser(description: str | None, models: Sequence[str], seconds: float) -> Ar
     flags.add_argument("--backend", nargs="+", choices=BUILT_IN, default=list(BUILT_IN))
     flags.add_argument("--device", choices=DEVICES, default="cpu")
     flags.add_argument("--models", nargs="+", choices=models, default=models)
-    flags.add_argument("--rounds", type=positive(int), default=3, help="fresh pairs of processes")
+    flags.add_argument("--rounds", type=positive(int), default=FEWEST_PAIRS, help="fresh pairs of processes")
     flags.add_argument("--seconds", type=positive(float), default=seconds, help="for each model and round")
     flags.add_argument("--json", type=Path, metavar="FILE", help="where to write every turn's time")
     return flags

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from stepmark.reports.comparisons import RANKED_MODE, Ranking, rankings
 from stepmark.reports.groups import Benchmark, backends_of, grouped
-from stepmark.reports.text import counted, listed, metric_value, number, target_in_words
+from stepmark.reports.text import counted, interval, listed, metric_value, number, target_in_words, times
+from stepmark.suite.ratios import FEWEST_PAIRS
 from stepmark.suite.results import Cell
 
 
@@ -77,7 +78,10 @@ def _speed(benchmarks: list[Benchmark]) -> Answer:
     ranked = [ranking for ranking in everything if ranking.ratios]
     unranked = listed((ranking.name for ranking in everything if not ranking.ratios), most=4)
     if not ranked:
-        needs = f"That takes sound {RANKED_MODE} cells of two frameworks, from one spec and one machine."
+        needs = (
+            f"No ratio was measured. That takes sound {RANKED_MODE} cells of two frameworks that took turns "
+            f"in one run, in {FEWEST_PAIRS} or more fresh processes."
+        )
         return Answer(question, "Not ranked", "plain", needs)
     by_winner = grouped(ranked, lambda ranking: ranking.winner)
     ties = by_winner.pop(None, [])
@@ -95,11 +99,11 @@ def _speed(benchmarks: list[Benchmark]) -> Answer:
 
 
 def _wins(winner: str, won: list[Ranking]) -> str:
-    leads = sorted((min(ranking.ratios, key=lambda r: r.value) for ranking in won), key=lambda r: r.value)
+    leads = sorted((min(ranking.ratios, key=lambda r: r.ratio) for ranking in won), key=lambda r: r.ratio)
     if len(won) == 1:
-        return f"{winner} is {leads[0].times} as fast ({leads[0].interval}) on {won[0].name}."
+        return f"{winner} is {times(leads[0])} as fast ({interval(leads[0])}) on {won[0].name}."
     names = listed((ranking.name for ranking in won), most=7)
-    return f"{winner} is {leads[0].times} to {leads[-1].times} as fast on {names}."
+    return f"{winner} is {times(leads[0])} to {times(leads[-1])} as fast on {names}."
 
 
 def _unfinished(benchmarks: list[Benchmark], finished: Callable[[Cell], object]) -> list[Cell]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations
 from math import ceil
 
-from stepmark.reports.groups import Benchmark, Group, grouped
-from stepmark.reports.intervals import Ratio, time_ratio
-from stepmark.reports.text import listed
+from stepmark.reports.groups import Benchmark, Group, benchmarks_of, grouped
+from stepmark.reports.text import counted, interval, listed, times
+from stepmark.suite.ratios import FEWEST_PAIRS, Estimate, paired_ratios, stated_ratio
+from stepmark.suite.results import BackendRatio, Results
 
 RANKED_MODE = "compiled"
 
@@ -17,36 +19,40 @@ class Comparison:
 
     first: Group
     second: Group
-    ratio: Ratio | None
+    ratio: Estimate | None
     remark: str = ""
-    differences: tuple[str, ...] = ()  # what else than the compared thing may explain the ratio
+    rounds: int = 0
 
 
-def compare(
-    first: Group, second: Group, any_machine: bool = False, separate_runs: bool = False
-) -> Comparison:
-    """Pairs the cells by seed, since the cells of one model and seed share a machine."""
+def compare(first: Group, second: Group) -> Comparison:
+    """Only processes that took turns count, so cells of other runs or machines are never compared."""
     if obstacles := [f"{group.label}: {group.obstacle}" for group in (first, second) if group.obstacle]:
         return Comparison(first, second, None, "; ".join(dict.fromkeys(obstacles)))
     by_seed = {cell.seed: cell for cell in second.timed}
     pairs = [(cell, by_seed[cell.seed]) for cell in first.timed if cell.seed in by_seed]
-    if not pairs:
-        return Comparison(first, second, None, "no seed in common")
-    together = [(a, b) for a, b in pairs if a.machine == b.machine]
-    if not (together or any_machine):
-        return Comparison(first, second, None, "ran on different machines")
-    pairs = together or pairs
-    differs = {
-        "different machines": not together,
-        "different specs": any(a.spec_hash != b.spec_hash for a, b in pairs),
-        "different thread counts": separate_runs and any(a.threads != b.threads for a, b in pairs),
-        "different cards": separate_runs
-        and any(a.device_name != b.device_name for a, b in pairs if a.device != "cpu"),
-    }
-    differences = tuple(text for text, applies in differs.items() if applies)
-    unchecked = ["parity unchecked"] if "unchecked" in (first.parity, second.parity) else []
-    ratio = time_ratio([(a.step_seconds, b.step_seconds) for a, b in pairs], separate_runs)
-    return Comparison(first, second, ratio, ", ".join([*differences, *unchecked]), differences)
+    ratios = [ratio for pair in pairs for ratio in paired_ratios(*pair)]
+    if not ratios:
+        return Comparison(first, second, None, "not measured: these cells did not take turns")
+    if (ratio := stated_ratio(ratios)) is None:
+        remark = f"not measured: {counted(len(ratios), 'round')} of turns, and a ratio needs {FEWEST_PAIRS}"
+        return Comparison(first, second, None, remark)
+    remark = "parity unchecked" if "unchecked" in (first.parity, second.parity) else ""
+    return Comparison(first, second, ratio, remark, len(ratios))
+
+
+def backend_ratios(results: Results) -> list[BackendRatio]:
+    """Every two backends, for each model, mode and device."""
+    found = []
+    for benchmark in benchmarks_of(results):
+        model = (benchmark.cells[0].model, benchmark.cells[0].variant)
+        for (mode, device), groups in grouped(benchmark.groups, lambda g: (g.mode, g.device)).items():
+            for first, second in combinations(groups, 2):
+                if ratio := (comparison := compare(first, second)).ratio:
+                    backends, ends = (first.backend, second.backend), (ratio.low, ratio.high)
+                    found.append(
+                        BackendRatio(*model, mode, device, backends, ratio.ratio, ends, comparison.rounds)
+                    )
+    return found
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Ranking:
         return self.benchmark.name + self.groups[0].where
 
     @property
-    def ratios(self) -> list[Ratio]:
+    def ratios(self) -> list[Estimate]:
         return [comparison.ratio for comparison in self.comparisons if comparison.ratio]
 
     @property
@@ -81,11 +87,11 @@ def _in_words(comparison: Comparison) -> str:
     slower, faster, ratio = comparison.first.backend, comparison.second.backend, comparison.ratio
     if ratio is None:
         return f"not ranked ({comparison.remark})"
-    if ratio.value < 1:  # the means over all seeds, which chose the order, may hold unpaired ones
+    if ratio.ratio < 1:  # the step times, which chose the order, may hold unpaired rounds
         slower, faster, ratio = faster, slower, ratio.inverse
-    detail = "; ".join(filter(None, [ratio.interval, comparison.remark]))
+    detail = "; ".join(filter(None, [interval(ratio), comparison.remark]))
     if ratio.clear:
-        return f"{faster} is {ratio.times} as fast as {slower} ({detail})"
+        return f"{faster} is {times(ratio)} as fast as {slower} ({detail})"
     return f"no clear difference between {listed([faster, slower])} (ratio {detail})"
 
 
@@ -105,7 +111,7 @@ def device_speedups(benchmark: Benchmark) -> Iterator[Comparison]:
     for group in benchmark.groups:
         on_cpu = benchmark.find(group.backend, group.mode, "cpu")
         if on_cpu and on_cpu is not group and group.timed:
-            yield compare(on_cpu, group, any_machine=True)
+            yield compare(on_cpu, group)
 
 
 def against_eager(benchmark: Benchmark, group: Group) -> Comparison | None:
@@ -120,5 +126,5 @@ def steps_to_pay_off(comparison: Comparison) -> int | None:
     eager_start, start = (g.mean(lambda c: c.compile_seconds) for g in (comparison.first, comparison.second))
     if start is None or comparison.second.step_seconds is None:
         return None
-    saved_each_step = comparison.second.step_seconds * (comparison.ratio.value - 1)
+    saved_each_step = comparison.second.step_seconds * (comparison.ratio.ratio - 1)
     return ceil(round(max(start - (eager_start or 0), 0) / saved_each_step, 6))

@@ -8,6 +8,7 @@ from math import inf
 from statistics import fmean
 from typing import TypeVar
 
+from stepmark.suite.ratios import without_extremes
 from stepmark.suite.results import Cell, Model, Results
 
 Item = TypeVar("Item")
@@ -22,8 +23,8 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def is_timed(cell: Cell) -> bool:
-    blocks = cell.step_seconds
-    return cell.status == "ok" and bool(blocks) and all(0 < seconds < inf for seconds in blocks)
+    samples = [cell.step_seconds, *(each.step_seconds for each in cell.rounds)]
+    return cell.status == "ok" and all(blocks and all(0 < s < inf for s in blocks) for blocks in samples)
 
 
 @dataclass(eq=False)
@@ -74,7 +75,8 @@ class Group:
 
     @cached_property
     def step_seconds(self) -> float | None:
-        return self.mean(lambda cell: fmean(cell.step_seconds))
+        seeds = [fmean(cell.step_seconds) for cell in self.timed]
+        return fmean(without_extremes(seeds, float)) if seeds else None
 
     def scores(self, metric: str) -> list[float]:
         return [cell.metrics[metric] for cell in self.cells if cell.metrics and metric in cell.metrics]

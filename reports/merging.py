@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
+from stepmark.reports.comparisons import backend_ratios
 from stepmark.reports.text import listed
 from stepmark.suite.errors import InputError
 from stepmark.suite.results import Results
@@ -69,6 +70,7 @@ def merge(runs: Sequence[Labelled]) -> Results:
         stepmark=listed(results.stepmark for _, results in runs),
         created=_oldest_first(runs)[0][1].created,
         command=_common_command(runs),
+        complete=all(results.complete for _, results in runs),
     )
     holders: dict[object, str] = {}
     for label, results in runs:
@@ -87,6 +89,7 @@ def merge(runs: Sequence[Labelled]) -> Results:
                 )
             holders[cell.key] = label
             merged.cells.append(replace(cell, machine=names.get(cell.machine, cell.machine)))
+    merged.comparisons = backend_ratios(merged)
     return merged
 
 

@@ -8,7 +8,7 @@ from stepmark.reports.comparisons import against_eager, steps_to_pay_off
 from stepmark.reports.frames import latency
 from stepmark.reports.groups import Benchmark, Group, grouped
 from stepmark.reports.tables import Entry, Row, amount, export, over_seeds, score, step_time, table, target
-from stepmark.reports.text import counted, duration, listed, number, size
+from stepmark.reports.text import counted, duration, interval, listed, number, size, times
 from stepmark.suite.results import Check
 
 
@@ -21,6 +21,7 @@ def speed(benchmark: Benchmark) -> pd.DataFrame:
             "Peak memory": amount(group.mean(lambda cell: cell.peak_memory_bytes), size),
             "Device memory": amount(group.mean(lambda cell: cell.peak_device_memory_bytes), size),
             "Threads": listed(str(cell.threads) for cell in group.timed if cell.threads) or None,
+            "Processes": amount(sum(len(cell.rounds) or 1 for cell in group.timed) or None, "{:,}".format),
             **_gain_from_compiling(benchmark, group),
         }
         for group in benchmark.groups
@@ -31,13 +32,15 @@ def _gain_from_compiling(benchmark: Benchmark, group: Group) -> Row:
     comparison = against_eager(benchmark, group)
     gain = pays_off = None
     if comparison and (ratio := comparison.ratio):
-        gain = Entry(f"{ratio.times} as fast" if ratio.clear else "no clear difference", ratio.interval)
+        gain = Entry(f"{times(ratio)} as fast" if ratio.clear else "no clear difference", interval(ratio))
         if (steps := steps_to_pay_off(comparison)) is not None:
             pays_off = Entry(
                 f"after about {counted(int(float(f'{steps:.2g}')), 'step')}" if steps else "at once"
             )
         elif ratio.high < 1:
             pays_off = Entry("never")
+    elif comparison:
+        gain = Entry("not compared", comparison.remark)
     return {"Against eager": gain, "Compiling pays off": pays_off}
 
 
@@ -75,11 +78,11 @@ def _marked(group: Group) -> Entry:
 
 
 def _time_to_target(group: Group) -> Entry | None:
-    times = [cell.seconds_to_target for cell in group.trained if cell.seconds_to_target is not None]
-    entry = over_seeds(times, duration)
-    if entry and len(times) < len(group.trained):
+    seconds = [cell.seconds_to_target for cell in group.trained if cell.seconds_to_target is not None]
+    entry = over_seeds(seconds, duration)
+    if entry and len(seconds) < len(group.trained):
         # A mean over the seeds that got there flatters, so say how many did.
-        note = "; ".join(filter(None, [entry.note, f"{len(times)} of {len(group.trained)} seeds"]))
+        note = "; ".join(filter(None, [entry.note, f"{len(seconds)} of {len(group.trained)} seeds"]))
         return Entry(entry.text, note, numeric=True)
     return entry
 

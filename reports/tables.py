@@ -9,7 +9,7 @@ import pandas as pd
 from stepmark.reports.answers import findings
 from stepmark.reports.comparisons import Ranking, device_speedups, rankings
 from stepmark.reports.groups import Benchmark, Group, grouped
-from stepmark.reports.text import counted, duration, listed, metric_value, size
+from stepmark.reports.text import counted, duration, interval, listed, metric_value, size, times
 from stepmark.suite.results import Cell, Results
 
 
@@ -139,8 +139,8 @@ def devices(benchmarks: list[Benchmark]) -> pd.DataFrame:
             if ratio is None:
                 speedup = Entry("not compared", comparison.remark)
             else:
-                text = ratio.times if ratio.clear else "no clear difference"
-                speedup = Entry(text, "; ".join(filter(None, [ratio.interval, comparison.remark])))
+                text = times(ratio) if ratio.clear else "no clear difference"
+                speedup = Entry(text, "; ".join(filter(None, [interval(ratio), comparison.remark])))
             rows.append(
                 {
                     "Model": link(benchmark),

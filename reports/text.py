@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from math import isfinite
 
+from stepmark.suite.ratios import Estimate
+
 MISSING = "–"
 # Control characters, lone surrogates and non-characters: XML forbids them and terminals obey some.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -48,6 +50,14 @@ def number(value: float | None, digits: int = 3) -> str:
         return f"{rounded:#.{digits}g}" if rounded else "0"
     mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
     return f"{mantissa}e{int(exponent)}"
+
+
+def times(estimate: Estimate) -> str:
+    return f"{number(estimate.ratio)}×"
+
+
+def interval(estimate: Estimate) -> str:
+    return f"{number(estimate.low)} to {number(estimate.high)}"
 
 
 def duration(seconds: float | None) -> str:

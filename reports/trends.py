@@ -1,8 +1,9 @@
 """Runs that hold the same cells: side by side, and over time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import timezone
+from math import log
 from statistics import fmean
 
 import pandas as pd
@@ -11,13 +12,13 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from stepmark.reports.answers import Answer
 from stepmark.reports.charts import Chart, Palette, drawing, log_if_wide
-from stepmark.reports.comparisons import compare
 from stepmark.reports.groups import Benchmark, Group, benchmarks_of, grouped
 from stepmark.reports.merging import Run, created
 from stepmark.reports.plots import plot_step_times
 from stepmark.reports.tables import Entry, Row, score, step_time, table, versions_of
 from stepmark.reports.text import listed
-from stepmark.suite.results import Results
+from stepmark.reports.text import number as figure
+from stepmark.suite.results import Cell, Results
 
 MAX_COLUMNS = 6
 
@@ -98,27 +99,37 @@ class Trends:
         }
 
     def answer(self) -> Answer:
-        """The latest run against each cell's previous appearance."""
+        """The latest run against each cell's previous appearance. Runs take no turns, so a change of the
+        code can't be told from one of the machine, and there is no verdict on speed."""
         names: dict[str, list[str]] = {}
+        changes: list[tuple[float, str]] = []
         for *earlier, last in self._rows:
-            if earlier and last.number == len(self.runs):
-                verdict = _change(last.group, earlier[-1].group)
+            name, now = f"{last.title} ({last.group.label})", last.group
+            if last.number < len(self.runs):
+                kind = "Not in the latest run"
+            elif not earlier:
+                kind = "Only in the latest run"
+            elif (before := earlier[-1].group).obstacle:
+                kind = "Not comparable"
+            elif now.obstacle:
+                kind = "Stopped working"
+            elif differences := _differences(now, before):
+                kind = f"Not comparable ({listed(differences)})"
             else:
-                verdict = (
-                    "Only in the latest run" if last.number == len(self.runs) else "Not in the latest run"
-                )
-            names.setdefault(verdict, []).append(f"{last.title} ({last.group.label})")
-        unchanged = names.pop("unchanged", [])
-        detail = [
-            f"{verdict}: {listed(found, most=3)}." for verdict, found in sorted(names.items(), reverse=True)
-        ]
-        detail.append(f"No clear change in {len(unchanged):,} of {len(self._rows):,}.")
-        counts = [
-            f"{len(names[v]):,} {v.lower()}" for v in ("Slower", "Faster", "Stopped working") if v in names
-        ]
-        headline = ", ".join(counts) or ("No clear change" if unchanged else "Not comparable")
-        tone = "warn" if names.keys() & {"Slower", "Stopped working"} else "plain"
-        return Answer("Did speed change since the run before?", headline, tone, " ".join(detail))
+                changes.append((_quotient(now, before), name))
+                continue
+            names.setdefault(kind, []).append(name)
+        detail = [f"{kind}: {listed(found, most=3)}." for kind, found in sorted(names.items(), reverse=True)]
+        if changes:
+            largest = sorted(changes, key=lambda change: -abs(log(change[0])))[:3]
+            detail += [
+                f"Largest changes: {listed(f'{name} {figure(by)}× the time' for by, name in largest)}.",
+                "The machine alone can do that between separate runs; `stepmark gate` measures a change.",
+            ]
+        question = "Did speed change since the run before?"
+        if stopped := names.get("Stopped working"):
+            return Answer(question, f"{len(stopped):,} stopped working", "warn", " ".join(detail))
+        return Answer(question, "Not measured" if changes else "Not comparable", "plain", " ".join(detail))
 
     def charts(self, palette: Palette) -> Iterator[Chart]:
         dated = all(created(run.results) for run in self.runs)
@@ -155,29 +166,37 @@ def _time_axis(axes: Axes, dated: bool) -> None:
         axes.locator_params("x", integer=True)
 
 
-def _change(now: Group, before: Group) -> str:
-    if now.obstacle and not before.obstacle:
-        return "Stopped working"
-    comparison = compare(now, before, any_machine=True, separate_runs=True)
-    if comparison.ratio is None:
-        return "Not comparable"
-    if comparison.differences:
-        return f"Not comparable ({listed(comparison.differences)})"
-    return "Slower" if comparison.ratio.low > 1 else "Faster" if comparison.ratio.high < 1 else "unchanged"
+def _quotient(now: Group, before: Group) -> float:
+    assert now.step_seconds and before.step_seconds
+    return now.step_seconds / before.step_seconds
+
+
+def _differences(now: Group, before: Group) -> list[str]:
+    """What else than a change of the code is known to differ."""
+    facts: dict[str, Callable[[Cell], object]] = {
+        "machines": lambda cell: cell.machine,
+        "specs": lambda cell: cell.spec_hash,
+        "thread counts": lambda cell: cell.threads,
+        "cards": lambda cell: cell.device_name,
+        "settings": lambda cell: frozenset(item for item in cell.choices.items() if item[0].isupper()),
+    }
+    return [
+        f"different {what}"
+        for what, fact in facts.items()
+        if set(map(fact, now.timed)) != set(map(fact, before.timed))
+    ]
 
 
 def _against(sighting: Sighting, base: Sighting | None) -> Entry:
-    entry = step_time(sighting.group)
-    if base is None or sighting is base or sighting.group.obstacle:
+    entry, group = step_time(sighting.group), sighting.group
+    if base is None or sighting is base or group.obstacle:
         return entry
-    comparison = compare(sighting.group, base.group, any_machine=True, separate_runs=True)
-    ratio, change, tone = comparison.ratio, "", ""
-    if ratio:
-        change = f"{ratio.times} the time" if ratio.clear else "no clear change"
-        change += f", {ratio.interval}"
-        if ratio.clear and not comparison.differences:
-            tone = "bad" if ratio.value > 1 else "good"
-    return replace(entry, note=" · ".join(filter(None, [change, comparison.remark, entry.note])), tone=tone)
+    notes = [
+        f"{figure(_quotient(group, base.group))}× the time",
+        *_differences(group, base.group),
+        entry.note,
+    ]
+    return replace(entry, note=" · ".join(filter(None, notes)))
 
 
 def _score(sighting: Sighting, first: Sighting, metric: str) -> Entry | None:
@@ -187,6 +206,8 @@ def _score(sighting: Sighting, first: Sighting, metric: str) -> Entry | None:
         "parity mismatch": group.parity == "mismatch",
     }
     tone = "bad" if any(notes.values()) else ""
+    raw = [any(cell.has_raw_residual for cell in each.group.cells) for each in (sighting, first)]
+    notes["defined differently"] = metric == "residual" and raw[0] != raw[1]
     notes["different specs"] = group.cells[0].spec_hash != first.group.cells[0].spec_hash
     words = [text for text, applies in notes.items() if applies]
     return entry and replace(entry, note=" · ".join(filter(None, [entry.note, *words])), tone=tone)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from stepmark.reports import intervals, model_tables, plots, tables
+from stepmark.reports import model_tables, plots, tables
 from stepmark.reports.answers import answers
 from stepmark.reports.charts import Palette
 from stepmark.reports.frames import cells_frame
@@ -55,6 +55,8 @@ class _Report:
             ", ".join(map(counted, (len(self.benchmarks), len(cells), seeds), ("model", "cell", "seed"))),
             f"merged from {len(self.run.files)} files" if len(self.run.files) > 1 else "",
             f"incomplete: {self.run.missing_shards} shards" if self.run.missing_shards else "",
+            "" if self.results.complete else "incomplete: the run was interrupted",
+            "stock settings" if cells and all(cell.stock for cell in cells) else "",
             listed((machine.processor for machine in self.results.machines.values()), most=3),
             date_text(self.results),
         ]
@@ -73,7 +75,7 @@ class _Report:
                 ("Runs", "", self.trends.run_table()),
                 (
                     "Step time side by side",
-                    "Against the first in each row, with a 95% interval.",
+                    "Against the first in each row. Runs take no turns, so no interval was measured.",
                     self.trends.step_times(),
                 ),
                 ("Accuracy side by side", "", self.trends.scores()),
@@ -99,7 +101,6 @@ class _Report:
             pictures={benchmark: learnt(benchmark, palette) for benchmark in charted},
             tables=tables,
             model_tables=model_tables,
-            intervals=intervals,
             target_in_words=target_in_words,
         )
 

@@ -16,9 +16,9 @@ from stepmark.options import Options
 from stepmark.progress import Silent, Terminal
 from stepmark.reports.frames import Frames
 from stepmark.reports.frames import load_results as load_results
-from stepmark.reports.write import write_reports
-from stepmark.runner import run_into
+from stepmark.runner import run_and_report
 from stepmark.suite import loading, spec_files
+from stepmark.suite.adapter import MODES
 from stepmark.suite.errors import ExitCode, InputError, at
 from stepmark.suite.spec import Spec
 
@@ -124,6 +124,8 @@ def run(
     resume: bool = False,
     timeout: float | None = None,
     checkpoint_every: int | None = None,
+    processes: int | None = None,
+    stock: bool = False,
     inference: bool = True,
     tf32: bool = False,
     shard: str | None = None,
@@ -144,6 +146,8 @@ def run(
         out=None if out is None else Path(out),
         resume=resume,
         checkpoint_every=_plain(checkpoint_every),
+        processes=_plain(processes),
+        stock_modes=MODES if stock else (),
         tf32=tf32,
         inference=inference,
         shard=None if shard is None else sweeps.shard(str(shard)),
@@ -152,10 +156,11 @@ def run(
     )
     selection.asked_slots(options)
     built = _specs(specs, full, sweep or {}, data_dir)
-    with folders.claimed(options.out, resume) as folder:
-        with Terminal(Console(highlight=False)) if progress else nullcontext(Silent()) as listener:
-            results = run_into(folder, built, options, listener)
-        write_reports([(folder.name, results)], folder)
+    with (
+        folders.claimed(options.out, resume) as folder,
+        Terminal(Console(highlight=False)) if progress else nullcontext(Silent()) as listener,
+    ):
+        results = run_and_report(folder, built, options, listener)
     selection.require_named(results.cells, options)
     code = selection.exit_code(results.cells, options)
     return Run(**vars(Frames.of(results)), folder=folder.absolute(), exit_code=code)

@@ -3,34 +3,47 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from time import monotonic
 from typing import Any
 
 from stepmark.backends.launch import open_session
-from stepmark.backends.worker import Remote, WorkerError, WorkerTimeout
+from stepmark.backends.worker import Remote, Worker, WorkerError, WorkerTimeout
 from stepmark.checking import Judge
 from stepmark.folders import cell_file
+from stepmark.gate import scheduler
+from stepmark.options import Options
 from stepmark.services import SILENCE_SECONDS, Services
 from stepmark.suite.adapter import Setup
 from stepmark.suite.errors import Diverged, Unsupported
 from stepmark.suite.exports import Expectation, expectation, inference_batches, sample_inputs
+from stepmark.suite.machine import describe
 from stepmark.suite.problem import Problem
-from stepmark.suite.results import Cell, Progress
+from stepmark.suite.ratios import without_extremes
+from stepmark.suite.results import Cell, Progress, Round
 from stepmark.suite.weights_file import save_weights
+
+
+def setup_of(cell: Cell, options: Options) -> Setup:
+    assert cell.threads
+    return Setup(cell.backend, cell.mode, cell.device, cell.threads, options.tf32, cell.stock)
 
 
 class CellRun:
     """Whatever goes wrong in a method ends up in the cell's status, and costs no other cell."""
 
-    def __init__(self, services: Services, cell: Cell, folder: Path | None) -> None:
-        assert cell.threads
+    def __init__(
+        self, services: Services, cell: Cell, folder: Path | None, worker: Worker | None = None
+    ) -> None:
         self.cell, self._options, self._folder = cell, services.options, folder
-        self._setup = Setup(cell.backend, cell.mode, cell.device, cell.threads, self._options.tf32)
+        self._setup = setup_of(cell, self._options)
         if folder:
             cell.log = cell_file(cell, "logs", ".log")
-        self._worker = services.start(self._setup, log=folder and folder / str(cell.log))
+        self._worker = worker or services.start(self._setup, log=folder and folder / str(cell.log))
         self._seconds_left = self._options.timeout
-        self._session: Remote
+        self._session: Remote | None = None
+        self._block_steps = 0
+        self._blocks: list[float] = []
 
     @contextmanager
     def _guarded(self, doing: str) -> Iterator[None]:
@@ -54,18 +67,39 @@ class CellRun:
         """Only the time that the cell's own worker is busy counts against --timeout."""
         started = monotonic()
         try:
-            return function(*arguments, timeout=self._seconds_left, **settings)
+            with scheduler.awake(self._worker):
+                return function(*arguments, timeout=self._seconds_left, **settings)
         finally:
             if self._seconds_left is not None:
                 self._seconds_left = max(0.0, self._seconds_left - (monotonic() - started))
 
     def _call(self, method: str, *arguments: Any, **settings: Any) -> Any:
+        assert self._session
         return self._clocked(self._session.call, method, *arguments, **settings)
 
     def start(self) -> None:
         with self._guarded("starting"):
-            started = self._clocked(self._worker.call, "stepmark.backends.session:start", self._setup)
-            self.cell.versions, self.cell.device_name = started
+            self.cell.versions, self.cell.device_name = self._start()
+
+    def _start(self) -> tuple[dict[str, str], str | None]:
+        self._clocked(scheduler.make_freezable, self._worker)
+        return self._clocked(self._worker.call, "stepmark.backends.session:start", self._setup)
+
+    def reopen(self, problem: Problem) -> bool:
+        """For a later round. Tells whether the worker can time what the first one did, which it can't if a
+        run is resumed with other versions or on another machine."""
+        cell = self.cell
+        with self._guarded("starting another process to time"):
+            if self._start() == (cell.versions, cell.device_name) and describe()[0] == cell.machine:
+                self._session = self._clocked(open_session, self._worker, problem, self._setup)
+                return self._call("warm_up").choices == cell.choices
+        return False
+
+    def release(self) -> None:
+        """Frees the model's memory in a worker that goes on to others."""
+        if self._session and self.cell.status == "ok":
+            with self._guarded("timing"):
+                self._clocked(self._session.release)
 
     def check(self, problem: Problem, judge: Judge, thorough: bool = False) -> None:
         cell = self.cell
@@ -80,13 +114,32 @@ class CellRun:
                 cell.parity = judge.judge(self._call, self._setup, cell.first_losses, thorough)
                 cell.parity.seconds = monotonic() - started
 
-    def time(self) -> None:
+    def start_timing(self) -> float:
+        """Returns the seconds that a block takes, or 0 where the cell is not sound."""
+        if self.cell.status == "ok":
+            with self._guarded("timing"):
+                self._call("reset_peak_memory")
+                self._block_steps, seconds = self._call("size_block")
+                return seconds
+        return 0
+
+    def time_block(self) -> None:
+        if self.cell.status == "ok":
+            with self._guarded("timing"):
+                self._blocks.append(self._call("time_steps", self._block_steps) / self._block_steps)
+
+    def end_timing(self, round_id: str) -> None:
         cell = self.cell
-        with self._guarded("timing"):
-            self._call("reset_peak_memory")
-            cell.step_seconds, cell.steps_per_block = self._call("step_times")
-            cell.peak_memory_bytes = self._call("peak_memory")
-            cell.peak_device_memory_bytes = self._call("peak_device_memory")
+        if cell.status != "ok":
+            return
+        cell.rounds = [*cell.rounds, Round(round_id, self._block_steps, self._blocks)]
+        typical = without_extremes(cell.rounds, lambda each: fmean(each.step_seconds))
+        cell.step_seconds = [seconds for each in typical for seconds in each.step_seconds]
+        if len(cell.rounds) == 1:  # a later round's process has held other models
+            cell.steps_per_block = self._block_steps
+            with self._guarded("timing"):
+                cell.peak_memory_bytes = self._call("peak_memory")
+                cell.peak_device_memory_bytes = self._call("peak_device_memory")
 
     def train(self, problem: Problem, on_progress: Callable[[Progress | None], None]) -> Expectation | None:
         """Returns what the trained model gives, for its export to be held against."""

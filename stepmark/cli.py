@@ -51,6 +51,13 @@ def run(
     checkpoint_every: Annotated[
         int | None, Option(min=1, metavar="STEPS", help="Default: a tenth of them.")
     ] = None,
+    processes: Annotated[
+        int | None,
+        Option(min=1, max=1000, metavar="N", help="Time each cell in N processes. Default: as ratios need."),
+    ] = None,
+    stock: Annotated[
+        bool, Option("--stock", help="Leave out stepmark's environment settings for speed.")
+    ] = False,
     inference: Annotated[bool, Option(help="Time the forward pass and the ONNX file.")] = True,
     tf32: Annotated[
         bool, Option("--tf32", help="Let a GPU round to TF32. Parity is then unchecked.")
@@ -66,6 +73,7 @@ def run(
     from stepmark import config, folders, sweeps
     from stepmark.commands.run import run
     from stepmark.options import Options
+    from stepmark.suite.adapter import MODES
     from stepmark.suite.loading import load_specs
 
     command = folders.without_place(sys.argv[1:])
@@ -85,6 +93,8 @@ def run(
         out=out,
         resume=resume,
         checkpoint_every=checkpoint_every,
+        processes=processes,
+        stock_modes=MODES if stock else (),
         tf32=tf32,
         inference=inference,
         shard=sweeps.shard(shard) if shard is not None else None,
@@ -167,7 +177,7 @@ def export(
     from stepmark.suite.loading import load_spec
 
     options = Options(
-        (backend,), devices=("cpu",), inference=False, pythons=config.interpreters(python or ())
+        (backend,), devices=("cpu",), processes=1, inference=False, pythons=config.interpreters(python or ())
     )
     raise Exit(
         export(load_spec(spec, full=full, data_dir=data_dir), options, out, weights, flags.names(outputs))

@@ -16,8 +16,9 @@ from typing import Any
 
 from stepmark import __version__, selection
 from stepmark.cluster_task import GPU, Delivery, introduce, pack, run_task
-from stepmark.groups import Listener, blank_cell, is_final
+from stepmark.groups import blank_cell, is_final
 from stepmark.options import Options
+from stepmark.progress import Listener
 from stepmark.runner import Job, Ledger, is_of
 from stepmark.suite.errors import InputError, at
 from stepmark.suite.files import replacing
@@ -177,7 +178,7 @@ class _Dispatcher:
                 pure=False,
             )
         self._running[future] = number, job, node
-        self._listener.working(blank_cell(*job, slots[0], 1), f"on {node.machine.hostname}")
+        self._listener.working(f"{job[0].name}, seed {job[1]}: on {node.machine.hostname}")
 
     def _collect(self) -> None:
         for future, (number, job, node) in list(self._running.items()):
@@ -212,7 +213,7 @@ class _Dispatcher:
         cells = [
             replace(cell, machine="lost", status="failed", reason=reason)
             for slot in slots
-            if (cell := blank_cell(spec, seed, slot, self._options.threads)).key not in finished
+            if (cell := blank_cell(spec, seed, slot, self._options)).key not in finished
         ]
         self._store(Delivery(cells, {"lost": _UNKNOWN}, {}))
 

@@ -17,10 +17,11 @@ from stepmark.options import Options
 from stepmark.progress import Silent
 from stepmark.runner import Job, run_here
 from stepmark.suite import machine
-from stepmark.suite.files import cache_folder
+from stepmark.suite.files import cache_folder, writable
 from stepmark.suite.results import Cell, Machine
 
 GPU = "GPU"
+_NANNY_TRIM_THRESHOLD = "65536"
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,18 @@ def run_task(packed: bytes) -> Delivery:
 
 def run_alone(packed: bytes, pythons: dict[str, str]) -> Delivery:
     job, options = wire.receive(BytesIO(packed))
-    folder, cells = Path(os.environ[wire.SCRATCH], "run"), {}
+    folder = Path(os.environ[wire.SCRATCH], "run")
+    cells: dict[object, Cell] = {}
 
-    def keep(cell: Cell) -> None:
-        cells[cell.key] = cell
+    def keep(*changed: Cell) -> None:
+        cells.update((cell.key, cell) for cell in changed)
+
+    # Dask's nanny sets this for its own worker. It is not the user's choice, and would slow a compiled step.
+    if os.environ.get("MALLOC_TRIM_THRESHOLD_") == _NANNY_TRIM_THRESHOLD:
+        del os.environ["MALLOC_TRIM_THRESHOLD_"]
 
     # This holds back other clients' tasks too. Machines may share the folder, so the name tells them apart.
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with FileLock(cache_folder() / f"timing-{platform.node()}.lock", poll_interval=1):
+    with FileLock(writable(cache_folder()) / f"timing-{platform.node()}.lock", poll_interval=1):
         run_here([job], replace(options, pythons=pythons), folder, {}, keep, Silent())
     paths = (path for c in cells.values() for path in (c.log, c.weights, c.onnx and c.onnx.path) if path)
     files = {path: (folder / path).read_bytes() for path in paths}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from stepmark import exporting
 from stepmark.backends.launch import choose_threads
@@ -15,6 +15,9 @@ from stepmark.backends.worker import WorkerError
 from stepmark.cells import CellRun
 from stepmark.checking import Judge
 from stepmark.folders import cell_file
+from stepmark.options import Options
+from stepmark.progress import Listener, name
+from stepmark.rounds import take_turns
 from stepmark.selection import Slot
 from stepmark.services import Service, Services
 from stepmark.suite.drawing import draw
@@ -22,26 +25,17 @@ from stepmark.suite.errors import Unsupported
 from stepmark.suite.exports import Expectation, inference_batches, sample_inputs
 from stepmark.suite.machine import describe
 from stepmark.suite.problem import Problem
-from stepmark.suite.results import Cell, Onnx, Progress
+from stepmark.suite.results import Cell, Onnx
 from stepmark.suite.spec import Spec
 from stepmark.suite.weights_file import with_weights
 
 UNFINISHED = "the run ended before this cell did; `stepmark run --resume` finishes it"
 
 
-class Listener(Protocol):
-    def working(self, cell: Cell, doing: str) -> None: ...
-
-    def progress(self, cell: Cell, steps: int, point: Progress | None) -> None: ...
-
-    def finished(self, cell: Cell) -> None: ...
-
-    def exported(self, cell: Cell) -> None: ...
-
-
-def blank_cell(spec: Spec, seed: int, slot: Slot, threads: int | None) -> Cell:
-    threads = choose_threads(spec, slot.backend, slot.mode, threads)
-    return Cell(spec.name, dict(spec.variant), *slot, seed, spec.hash, describe()[0], threads)
+def blank_cell(spec: Spec, seed: int, slot: Slot, options: Options) -> Cell:
+    threads = choose_threads(spec, slot.backend, slot.mode, options.threads)
+    stock = slot.mode in options.stock_modes
+    return Cell(spec.name, dict(spec.variant), *slot, seed, spec.hash, describe()[0], threads, stock)
 
 
 def is_final(cell: Cell) -> bool:
@@ -72,7 +66,7 @@ class Group:
         self._cells: list[Cell] = []
         self._due: list[Cell] = []
         for slot in slots:
-            cell = blank_cell(spec, seed, slot, services.options.threads)
+            cell = blank_cell(spec, seed, slot, services.options)
             before = earlier.get(cell.key)
             if before and is_final(before):
                 self._cells.append(before)
@@ -92,6 +86,10 @@ class Group:
         self._problem: Problem
 
     @property
+    def cells(self) -> Sequence[Cell]:
+        return self._cells
+
+    @property
     def is_done(self) -> bool:
         return not self._due and not self._unexported()
 
@@ -106,6 +104,7 @@ class Group:
         return [cell for cell in self._cells if self._awaits_export(cell)]
 
     def prepare(self) -> None:
+        self._listener.working(f"{self._cells[0].title}: starting workers, and computing the reference")
         self._runs = {cell.key: CellRun(self._services, cell, self._folder) for cell in self._due}
         self._preparing = [self._services.meanwhile(run.start) for run in self._runs.values()]
         self._preparing.append(self._services.meanwhile(self._draw))
@@ -121,10 +120,11 @@ class Group:
 
     def measure(self) -> None:
         self.wait()
+        self._check_and_time(list(self._runs.values()))
         for modes in self._pairs():
             for cell in modes:
                 if run := self._runs.get(cell.key):
-                    self._measure(run, trains=cell is modes[-1])
+                    self._complete(run, trains=cell is modes[-1])
             # Eager trains where compiled could not. Its worker has slept until now.
             stand_in = modes[0]
             if modes[-1].status != "ok" and stand_in.status == "ok" and not stand_in.weights:
@@ -139,31 +139,30 @@ class Group:
 
     def _train_instead(self, cell: Cell) -> None:
         if run := self._runs.get(cell.key):
-            self._train(run)
-            self._finish(cell)
+            self._complete(run, trains=True)
         elif self._due:
             # It was timed before the run was resumed, and its worker is gone.
             self._runs[cell.key] = run = CellRun(self._services, cell, self._folder)
             run.start()
-            self._measure(run, trains=True)
+            self._check_and_time([run])
+            self._complete(run, trains=True)
 
-    def _measure(self, run: CellRun, trains: bool) -> None:
-        cell = run.cell
-        steps: list[tuple[str, Callable[[], None]]] = [
-            ("compiling and checking parity", partial(run.check, self._problem, self._judge)),
-            ("timing", run.time),
-        ]
-        for doing, step in steps:
-            if cell.status == "ok":
-                self._listener.working(cell, doing)
-                step()
-        if trains and cell.status == "ok":
+    def _check_and_time(self, runs: Sequence[CellRun]) -> None:
+        for run in runs:
+            if run.cell.status == "ok":
+                self._listener.working(f"{name(run.cell)}: compiling and checking parity")
+                run.check(self._problem, self._judge)
+        self._listener.working(f"{self._cells[0].title}: timing")
+        take_turns(runs)
+
+    def _complete(self, run: CellRun, trains: bool) -> None:
+        if trains and run.cell.status == "ok":
             self._train(run)
-        self._finish(cell)
+        self._finish(run.cell)
 
     def _train(self, run: CellRun) -> None:
         cell = run.cell
-        self._listener.working(cell, "training")
+        self._listener.working(f"{name(cell)}: training")
         self._keep(replace(cell, status="failed", reason=UNFINISHED))
         if expected := run.train(self._problem, partial(self._listener.progress, cell, self._spec.steps)):
             self._expected[cell.key] = expected
@@ -195,6 +194,7 @@ class Group:
         return replace(record, path=None if record.status == "failed" else path)
 
     def finish(self) -> None:
+        self._listener.working(f"{self._cells[0].title}: exporting and verifying")
         records = [future.result() for _, future in self._exports]
         for (cell, _), record in zip(self._exports, records, strict=True):
             cell.onnx = record

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stepmark.suite.errors import InputError
 
-_MOST = {"threads": 4096, "seeds": 10_000, "checkpoint_every": 10**9}
+_MOST = {"threads": 4096, "seeds": 10_000, "processes": 1000, "checkpoint_every": 10**9}
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Options:
     out: Path | None = None  # None: a new folder under results/
     resume: bool = False
     checkpoint_every: int | None = None  # None: ten times in a training
+    processes: int | None = None  # that time each cell; None: as many as the intervals need
+    stock_modes: Sequence[str] = ()  # those that run without stepmark's environment settings for speed
     tf32: bool = False
     export: bool = True
     inference: bool = True

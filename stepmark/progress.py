@@ -1,20 +1,34 @@
 """What the terminal shows while a run goes on."""
 
+import threading
 from statistics import fmean
 from time import monotonic
+from typing import Protocol
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from stepmark.reports.text import duration
+from stepmark.reports.text import duration, one_line
 from stepmark.suite.results import Cell, Progress
 
 _COLOURS = {"ok": "green", "met": "green", "unsupported": "yellow", "unchecked": "yellow"}
+# Seconds between two signs of life. They are rare, so as to take no measurable share of a timed block.
+TERMINAL_PERIOD, LOG_PERIOD = 1.0, 15.0
+
+
+class Listener(Protocol):
+    def working(self, doing: str) -> None: ...
+
+    def progress(self, cell: Cell, steps: int, point: Progress | None) -> None: ...
+
+    def finished(self, cell: Cell) -> None: ...
+
+    def exported(self, cell: Cell) -> None: ...
 
 
 class Silent:
-    def working(self, cell: Cell, doing: str) -> None:
+    def working(self, doing: str) -> None:
         pass
 
     def progress(self, cell: Cell, steps: int, point: Progress | None) -> None:
@@ -37,43 +51,58 @@ def status(word: str) -> tuple[str, str]:
 
 
 class Terminal:
-    """Draws only when it is told something, so that no thread of ours runs beside a timed block."""
+    """Shows what is going on: on a terminal in a line that is redrawn, in a log after each silence."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
         self._live = Live(console=console, auto_refresh=False, transient=True)
-        self._shown = monotonic()
+        self._doing = "starting workers"
+        self._began = self._printed = monotonic()
+        self._ended = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> "Terminal":
         if self._console.is_terminal:
             self._live.start()
-            self._live.update(Text("starting workers", "dim"), refresh=True)
+        self._show()
+        self._heartbeat.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._heartbeat.join()
         self._live.stop()
 
-    def working(self, cell: Cell, doing: str) -> None:
-        self._live.update(Text(f"{name(cell)}: {doing}", "dim"), refresh=self._console.is_terminal)
-        self._shown = monotonic()
+    def _beat(self) -> None:
+        while not self._ended.wait(TERMINAL_PERIOD):
+            self._show()
+
+    def _show(self) -> None:
+        minutes, seconds = divmod(int(monotonic() - self._began), 60)
+        line = Text(f"[{minutes}:{seconds:02}] {one_line(self._doing)}", "dim")
+        if self._console.is_terminal:
+            self._live.update(line, refresh=True)
+        elif monotonic() - self._printed >= LOG_PERIOD:
+            self._printed = monotonic()
+            self._console.print(line, soft_wrap=True)
+
+    def working(self, doing: str) -> None:
+        self._doing = doing
 
     def progress(self, cell: Cell, steps: int, point: Progress | None) -> None:
-        if point and monotonic() - self._shown > (0.5 if self._console.is_terminal else 15):
-            doing = f"step {point.step:,} of {steps:,}, loss {point.loss:.3g}, {point.seconds:.1f} s"
-            self.working(cell, doing)
-            if not self._console.is_terminal:
-                self._print(cell, doing)
+        if point:
+            self.working(f"{name(cell)}: step {point.step:,} of {steps:,}, loss {point.loss:.3g}")
 
     def _print(self, cell: Cell, *parts: str | tuple[str, str]) -> None:
+        self._printed = monotonic()
         self._console.print(Text.assemble(f"{name(cell):<34} ", *parts), soft_wrap=True)
 
     def finished(self, cell: Cell) -> None:
-        self._live.update(Text(""))
         if cell.status != "ok":
             self._print(cell, status(cell.status), f": {cell.reason}")
             return
         parts: list[str | tuple[str, str]] = [
-            f"{duration(fmean(cell.step_seconds)):>9} a step   parity ",
+            f"about {duration(fmean(cell.step_seconds)):>7} a step   parity ",
             status(cell.parity.status),
         ]
         if cell.target_met is not None:

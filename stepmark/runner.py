@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from stepmark import __version__, folders, selection
-from stepmark.groups import Group, Listener
+from stepmark.groups import Group
 from stepmark.options import Options
-from stepmark.progress import Silent
+from stepmark.progress import Listener, Silent
+from stepmark.reports.comparisons import backend_ratios
+from stepmark.rounds import LaterRounds
 from stepmark.services import Services
 from stepmark.suite import machine
 from stepmark.suite.errors import InputError
@@ -59,6 +61,7 @@ class Ledger:
             key: replace(cell, onnx=None) if cell.onnx and cell.onnx.status == "failed" else cell
             for key, cell in self._cells.items()
         }
+        self.results.complete = False
         write_results(self.results, self._path)
 
     def keep(self, *cells: Cell, machines: Mapping[str, Machine] | None = None) -> None:
@@ -70,7 +73,13 @@ class Ledger:
         # The order of the run, and not that in which a cluster happens to finish.
         place = {spec_hash: number for number, spec_hash in enumerate(self.results.models)}
         self.results.cells = sorted(self._cells.values(), key=lambda c: (place.get(c.spec_hash, 0), c.seed))
+        self.results.comparisons = backend_ratios(self.results)
         write_results(self.results, self._path)
+
+    def complete(self) -> Results:
+        self.results.complete = True
+        self.keep()
+        return self.results
 
 
 def run_here(
@@ -78,26 +87,27 @@ def run_here(
     options: Options,
     folder: Path,
     earlier: Mapping[Any, Cell],
-    keep: Callable[[Cell], None],
+    keep: Callable[..., None],
     listener: Listener,
 ) -> None:
     """One group's exports overlap with the next one's start. Nothing runs beside what is timed."""
     with Services(options) as services:
         slots = selection.slots(services)
-        groups = (Group(services, spec, seed, slots, folder, earlier, keep, listener) for spec, seed in work)
-        previous = None
-        for group in groups:
-            if group.is_done:
-                continue
-            group.prepare()
-            group.wait()
-            if previous:
-                previous.finish()
-            group.measure()
-            group.export()
-            previous = group
+        later_rounds, previous = LaterRounds(services, keep, listener), None
+        for spec, seed in work:
+            group = Group(services, spec, seed, slots, folder, earlier, keep, listener)
+            if not group.is_done:
+                group.prepare()
+                group.wait()
+                if previous:
+                    previous.finish()
+                group.measure()
+                group.export()
+                previous = group
+            later_rounds.add(spec, seed, group.cells)
         if previous:
             previous.finish()
+        later_rounds.run()
 
 
 def run_into(folder: Path, specs: Sequence[Spec], options: Options, listener: Listener) -> Results:
@@ -115,7 +125,26 @@ def run_into(folder: Path, specs: Sequence[Spec], options: Options, listener: Li
         if not ledger.results.cells:
             (folder / folders.RESULTS).unlink()
         raise
-    return ledger.results
+    return ledger.complete()
+
+
+def run_and_report(folder: Path, specs: Sequence[Spec], options: Options, listener: Listener) -> Results:
+    """A run that is interrupted reports what it has."""
+
+    def report(results: Results) -> None:
+        from stepmark.reports.write import write_reports  # its libraries take seconds to import
+
+        listener.working("writing the report")
+        write_reports([(folder.name, results)], folder)
+
+    try:
+        results = run_into(folder, specs, options, listener)
+    except KeyboardInterrupt:
+        if (folder / folders.RESULTS).exists() and (stored := read_results(folder)).cells:
+            report(stored)
+        raise
+    report(results)
+    return results
 
 
 def run(specs: Sequence[Spec], options: Options, listener: Listener | None = None) -> Results:

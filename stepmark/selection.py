@@ -36,12 +36,14 @@ def has_gpu_driver() -> bool:
 
 
 def obstacle(services: Services, setup: Setup) -> str | None:
-    """Why the backend can't start on the device, if it can't."""
+    """Why the backend can't use the device, if it can't."""
     try:
         with services.start(setup) as worker:
             worker.call("stepmark.backends.session:start", setup)
-    except (Unsupported, WorkerError) as error:
+    except Unsupported as error:
         return str(error)
+    except WorkerError:
+        return None  # a crash is no sign that there is no device; the cells will record it
     return None
 
 

@@ -22,6 +22,7 @@ class Setup:
     device: str
     threads: int
     tf32: bool = False
+    stock: bool = False  # leave out the environment settings that are there for speed
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,13 +4,29 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 from uuid import uuid4
+
+from stepmark.suite.errors import InputError
 
 
 def cache_folder() -> Path:
     from platformdirs import user_cache_path  # workers import this module, and have no platformdirs
 
     return Path(os.environ.get("STEPMARK_CACHE_DIR") or user_cache_path("stepmark")).absolute()
+
+
+def writable(cache: Path) -> Path:
+    """Makes a folder of the cache, and shows that it takes files."""
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=cache).close()
+    except OSError as error:
+        raise InputError(
+            f"{cache}: the cache can't be written to ({error.strerror}); "
+            "set STEPMARK_CACHE_DIR to a folder that can"
+        ) from None
+    return cache
 
 
 @contextmanager

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from stepmark.suite.errors import ExitCode, worst
+from stepmark.suite.ratios import Estimate
 from stepmark.suite.results import Machine
-from stepmark.suite.verdicts import Estimate, Pair
+from stepmark.suite.verdicts import Pair, time_verdict
 
 Verdict: TypeAlias = Literal["same", "slower", "faster", "inconclusive", "new", "missing", "failed"]
 Overall: TypeAlias = Literal["pass", "regression", "inconclusive", "error"]
@@ -72,7 +73,7 @@ class Benchmark:
 
     def judge(self, estimate: Estimate) -> None:
         self.ratio, self.interval = estimate.ratio, (estimate.low, estimate.high)
-        self.verdict = estimate.verdict(self.threshold_percent / 100)
+        self.verdict = time_verdict(estimate, self.threshold_percent / 100)
 
     def rule(self, verdict: Verdict, reason: str) -> None:
         """Gives a verdict that does not come from times."""

@@ -104,6 +104,15 @@ class Progress:
 
 
 @dataclass
+class Round:
+    """What one process measured. Cells whose rounds share an id took turns in it."""
+
+    id: str
+    steps_per_block: int
+    step_seconds: list[float]  # the mean of each block
+
+
+@dataclass
 class Cell:
     model: str
     variant: dict[str, Any]
@@ -114,6 +123,7 @@ class Cell:
     spec_hash: str
     machine: str
     threads: int | None = None
+    stock: bool = False  # whether it ran without stepmark's environment settings for speed
     status: Literal["ok", "unsupported", "failed", "timeout"] = "ok"
     reason: str | None = None
     diverged_at_step: int | None = None  # set where the cell failed because its loss was not finite
@@ -121,8 +131,9 @@ class Cell:
     versions: dict[str, str] = field(default_factory=dict)
     choices: Choices = field(default_factory=dict)
     first_losses: list[float] = field(default_factory=list)
-    step_seconds: list[float] = field(default_factory=list)
-    steps_per_block: int | None = None
+    rounds: list[Round] = field(default_factory=list)
+    step_seconds: list[float] = field(default_factory=list)  # the rounds' blocks, less the extreme rounds'
+    steps_per_block: int | None = None  # in the first round
     compile_seconds: float | None = None
     peak_memory_bytes: int | None = None
     peak_device_memory_bytes: int | None = None
@@ -147,8 +158,27 @@ class Cell:
         return f"{self.model} [{values}]" if values else self.model
 
     @property
+    def has_raw_residual(self) -> bool:
+        """Whether its `residual` is unscaled and without the conditions, as in files of stepmark 0.1."""
+        return "residual" in (self.metrics or {}) and not self.residuals
+
+    @property
     def key(self) -> tuple[str, str, str, str, int]:
         return (self.title, self.backend, self.mode, self.device, self.seed)
+
+
+@dataclass
+class BackendRatio:
+    """The first backend's step time over the second's, from all seeds' rounds."""
+
+    model: str
+    variant: dict[str, Any]
+    mode: str
+    device: str
+    backends: tuple[str, str]
+    ratio: float
+    interval: tuple[float, float]  # 95%
+    rounds: int
 
 
 @dataclass
@@ -160,3 +190,5 @@ class Results:
     machines: dict[str, Machine] = field(default_factory=dict)
     models: dict[str, Model] = field(default_factory=dict)  # by spec hash
     cells: list[Cell] = field(default_factory=list)
+    comparisons: list[BackendRatio] = field(default_factory=list)
+    complete: bool = True  # False until the run has ended by itself

@@ -35,7 +35,11 @@ def read_results(path: Path) -> Results:
             f"{path}: has format {raw['format']}, and this stepmark reads up to {FORMAT}; upgrade stepmark"
         )
     try:
-        return _RESULTS.validate_python(raw)
+        results = _RESULTS.validate_python(raw)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{path}: damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+    for cell, stored in zip(results.cells, raw["cells"], strict=True):
+        if "stock" not in stored:  # in such files, only compiled cells had any settings
+            cell.stock = cell.mode == "eager"
+    return results

@@ -4,9 +4,6 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-# The standard deviation of a log mean step time between processes that run at different times, as measured
-# on a shared two-core virtual machine. Only sides that take turns are free of it.
-PROCESS_SPREAD = 0.15
 WARM_UP_SECONDS = 0.1
 BLOCK_SECONDS = 0.03
 BLOCKS = 20
@@ -21,14 +18,20 @@ def timed(function: Callable[..., Any], *arguments: Any) -> float:
     return perf_counter() - started
 
 
-def step_times(time_steps: Callable[[int], float], multiple: int = 1) -> tuple[list[float], int]:
-    """Mean seconds a step in each of several blocks, and the steps in a block, a multiple of `multiple`."""
+def size_block(time_steps: Callable[[int], float], multiple: int = 1) -> tuple[int, float]:
+    """Warms up. Returns the steps in a block, a multiple of `multiple`, and the seconds that they take."""
     count, spent = multiple, 0.0
     while spent < WARM_UP_SECONDS:
         seconds = time_steps(count)
         spent, step = spent + seconds, seconds / count
         count = multiple * max(1, round(BLOCK_SECONDS / step / multiple))
-    blocks = max(FEWEST_BLOCKS, min(BLOCKS, round(BLOCKS * BLOCK_SECONDS / (step * count))))
+    return count, count * step
+
+
+def step_times(time_steps: Callable[[int], float], multiple: int = 1) -> tuple[list[float], int]:
+    """For a process that is timed alone: mean seconds a step in each of several blocks, and their size."""
+    count, seconds = size_block(time_steps, multiple)
+    blocks = max(FEWEST_BLOCKS, min(BLOCKS, round(BLOCKS * BLOCK_SECONDS / seconds)))
     return [time_steps(count) / count for _ in range(blocks)], count
 
 

@@ -1,28 +1,20 @@
-"""The gate's statistics: pure functions from samples to verdicts.
-
-Two processes of the same code differ by luck that no number of steps averages away, so the unit of evidence
-is a pair of processes. Each pair gives one ratio, and the interval comes from how those ratios scatter.
-"""
+"""The gate's statistics: pure functions from samples to verdicts."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from math import ceil, exp, log, sqrt
+from math import ceil, log
 from typing import Literal, TypeAlias
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
-from stepmark.suite.timing import PROCESS_SPREAD
+from stepmark.suite.ratios import Estimate, estimate_ratio
 
 TimeVerdict: TypeAlias = Literal["same", "slower", "faster", "inconclusive"]
 
 # The chance of any false alarm in a whole run, and the chance that a slowdown at the threshold passes.
 RISK = 0.01
-# A few pairs can agree closely by chance, so their standard deviation is taken to be at least this.
-LEAST_SCATTER = 0.004
 # Now and then one process is far off for all its life, and would put a verdict out of reach.
 PAIRS_FOR_EACH_TRIMMED = 9
 # Fewer pairs say too little of their scatter to rule a verdict out.
@@ -58,21 +50,13 @@ class Pair:
         return head / base
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """Head time over base time."""
-
-    ratio: float
-    low: float
-    high: float
-
-    def verdict(self, threshold: float) -> TimeVerdict:
-        """`threshold` is a fraction: 0.03 for 3%."""
-        if self.low > 1 and self.ratio >= 1 + threshold / 2:
-            return "slower"
-        if self.high < 1:
-            return "faster"
-        return "same" if self.high < 1 + threshold else "inconclusive"
+def time_verdict(found: Estimate, threshold: float) -> TimeVerdict:
+    """`found` is head time over base time. `threshold` is a fraction: 0.03 for 3%."""
+    if found.low > 1 and found.ratio >= 1 + threshold / 2:
+        return "slower"
+    if found.high < 1:
+        return "faster"
+    return "same" if found.high < 1 + threshold else "inconclusive"
 
 
 def least_pairs(benchmarks: int) -> int:
@@ -86,58 +70,27 @@ def share_of_risk(pairs: int, benchmarks: int) -> float:
     return least_pairs(benchmarks) / (pairs * (pairs + 1))
 
 
-@cache
-def _student(freedom: int, risk: float) -> float:
-    return -float(stdtrit(freedom, risk))
-
-
-def _around(centre: float, below: float, above: float) -> Estimate:
-    # Wildly scattered pairs must still give a number that JSON can hold.
-    return Estimate(exp(centre), exp(centre - below), exp(min(centre + above, 50)))
-
-
 def estimate(ratios: Sequence[float], benchmarks: int) -> Estimate:
     """From the ratios of at least `least_pairs`, for one of a suite's `benchmarks`.
 
     Any benchmark can raise a false alarm, so they share the risk at the low end. A slowdown slips through
     only if its own benchmark errs, so the high end needs no such allowance.
     """
-    logs, pairs = np.sort(np.log(ratios)), len(ratios)
-    # Tukey and McLaughlin's interval for a trimmed mean, which with nothing trimmed is Student's.
-    cut = pairs // PAIRS_FOR_EACH_TRIMMED
-    kept = logs[cut : pairs - cut]
-    scatter = float(logs.clip(kept[0], kept[-1]).std(ddof=1)) * sqrt(pairs * (pairs - 1))
-    error = max(scatter / sqrt(len(kept) * (len(kept) - 1)), LEAST_SCATTER) / sqrt(pairs)
-    risk = RISK * share_of_risk(pairs, benchmarks)
-    below, above = (error * _student(len(kept) - 1, share) for share in (risk / benchmarks, risk))
-    return _around(float(kept.mean()), below, above)
-
-
-def estimate_from_runs(
-    base: Sequence[Sequence[float]], head: Sequence[Sequence[float]], benchmarks: int
-) -> Estimate:
-    """From two separate runs, each a list of processes' timed blocks. No amount of them removes the drift."""
-    centres, variance = [], 0.0
-    for run in (base, head):
-        units = np.array([np.mean(blocks) for blocks in run] if len(run) > 1 else run[0])
-        centres.append(float(np.log(units.mean())))
-        variance += PROCESS_SPREAD**2 + float(units.var() / units.mean() ** 2) / max(len(units) - 1, 1)
-    below, above = -ndtri([RISK / benchmarks, RISK]) * sqrt(variance)
-    return _around(centres[1] - centres[0], below, above)
+    risk = RISK * share_of_risk(len(ratios), benchmarks)
+    return estimate_ratio(ratios, len(ratios) // PAIRS_FOR_EACH_TRIMMED, risk / benchmarks, risk)
 
 
 def out_of_reach(ratios: Sequence[float], benchmarks: int, threshold: float, pairs: int) -> bool:
     """Whether even twice `pairs` pairs like these would give no verdict. Stopping then adds no risk."""
     alike = np.resize(ratios, min(2 * pairs, 10_000)).tolist()
-    return (
-        len(ratios) >= PAIRS_TO_GIVE_UP and estimate(alike, benchmarks).verdict(threshold) == "inconclusive"
-    )
+    verdict = time_verdict(estimate(alike, benchmarks), threshold)
+    return len(ratios) >= PAIRS_TO_GIVE_UP and verdict == "inconclusive"
 
 
 def replay(ratios: Sequence[float], benchmarks: int, threshold: float) -> tuple[TimeVerdict, int]:
     """The verdict that the gate reaches if its pairs give `ratios`, and how many of them it takes."""
     for pairs in range(least_pairs(benchmarks), len(ratios) + 1):
-        verdict = estimate(ratios[:pairs], benchmarks).verdict(threshold)
+        verdict = time_verdict(estimate(ratios[:pairs], benchmarks), threshold)
         if verdict != "inconclusive":
             return verdict, pairs
     return "inconclusive", len(ratios)

@@ -54,7 +54,8 @@ def _use_gpu(tf32: bool) -> None:
     except (RuntimeError, ValueError) as error:
         cause = " ".join(str(error).split()).partition(" ---")[0][:200]
         raise Unsupported(
-            f"MindSpore can't use a GPU here; its GPU target needs CUDA 11.1 or 11.6 ({cause})"
+            "MindSpore can't use a GPU here; its GPU target needs CUDA 11.1 or 11.6 and cuDNN 8, and has "
+            f"no native code for cards past compute capability 8.0 ({cause})"
         ) from error
 
 

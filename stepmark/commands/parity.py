@@ -28,7 +28,7 @@ def parity(specs: Sequence[Spec], options: Options, weights: Path | None) -> Exi
         slots = selection.slots(services)
         for spec, seed in jobs(specs, options):
             problem = with_weights(draw(spec, seed), weights) if weights else draw(spec, seed)
-            runs = [CellRun(services, blank_cell(spec, seed, slot, options.threads), None) for slot in slots]
+            runs = [CellRun(services, blank_cell(spec, seed, slot, options), None) for slot in slots]
             starts = [services.meanwhile(run.start) for run in runs]
             judge = Judge(services, problem)
             for run, start in zip(runs, starts, strict=True):

@@ -7,7 +7,7 @@ from rich.console import Console
 from stepmark import folders, selection
 from stepmark.options import Options
 from stepmark.progress import Terminal
-from stepmark.runner import run_into
+from stepmark.runner import run_and_report
 from stepmark.suite.errors import ExitCode
 from stepmark.suite.spec import Spec
 
@@ -18,17 +18,15 @@ def run(specs: Sequence[Spec], options: Options) -> ExitCode:
     with folders.claimed(options.out, options.resume) as folder:
         try:
             with Terminal(console) as terminal:
-                results = run_into(folder, specs, options, terminal)
+                results = run_and_report(folder, specs, options, terminal)
         except (KeyboardInterrupt, OSError):
             hint = f"The finished cells are in {folder}. To go on: stepmark run --resume --out {folder}"
             Console(stderr=True).print(hint, markup=False, highlight=False, soft_wrap=True)
             raise
-        from stepmark.reports.terminal import print_summary
-        from stepmark.reports.write import write_reports
+    from stepmark.reports.terminal import print_summary
 
-        console.print()
-        print_summary(results, console)
-        write_reports([(folder.name, results)], folder)
+    console.print()
+    print_summary(results, console)
     console.print(f"\nReport: {folder / 'report.html'}", soft_wrap=True)
     selection.require_named(results.cells, options)
     return selection.exit_code(results.cells, options)

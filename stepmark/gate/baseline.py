@@ -3,13 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import sqrt
 from statistics import mean
+
+import numpy as np
+from scipy.special import ndtri
 
 from stepmark.gate.checks import add_checks, by_benchmark
 from stepmark.gate.thresholds import Thresholds
 from stepmark.suite.gate_results import Benchmark, Gate
+from stepmark.suite.ratios import Estimate
 from stepmark.suite.results import Cell, Results
-from stepmark.suite.verdicts import estimate_from_runs
+from stepmark.suite.verdicts import RISK
+
+# Separate runs take no turns, so what the machine did between them can't be measured. Each run's log step
+# time is allowed this standard deviation, which is that of a shared two-core virtual machine.
+DRIFT = 0.15
+NOT_MEASURED = f"separate runs: the interval is not measured, but allows each run {DRIFT:.0%} of drift"
+
+
+def _with_drift(
+    base: Sequence[Sequence[float]], head: Sequence[Sequence[float]], benchmarks: int
+) -> Estimate:
+    """Each run is a list of its seeds' timed blocks. No amount of them removes the drift."""
+    centres, variance = [], 0.0
+    for run in (base, head):
+        units = np.array([np.mean(blocks) for blocks in run] if len(run) > 1 else run[0])
+        centres.append(float(np.log(units.mean())))
+        variance += DRIFT**2 + float(units.var() / units.mean() ** 2) / max(len(units) - 1, 1)
+    below, above = -ndtri([RISK / benchmarks, RISK]) * sqrt(variance)
+    return Estimate.around(centres[1] - centres[0], below, above)
 
 
 def _hardware(results: Results, cell: Cell) -> dict[str, str]:
@@ -19,16 +42,18 @@ def _hardware(results: Results, cell: Cell) -> dict[str, str]:
         "processor": machine.processor if machine else "unknown",
         "device": cell.device_name or cell.device,
         "threads": str(cell.threads),
+        "settings": "stock" if cell.stock else "stepmark's",
     }
 
 
 def _judge_time(benchmark: Benchmark, base: Sequence[Cell], head: Sequence[Cell], benchmarks: int) -> None:
     blocks = [[cell.step_seconds for cell in cells if cell.step_seconds] for cells in (base, head)]
     if all(blocks) and all(seconds > 0 for side in blocks for run in side for seconds in run):
-        benchmark.judge(estimate_from_runs(blocks[0], blocks[1], benchmarks))
+        benchmark.judge(_with_drift(blocks[0], blocks[1], benchmarks))
         benchmark.base_seconds, benchmark.head_seconds = (mean(map(mean, side)) for side in blocks)
+        benchmark.reason = NOT_MEASURED
         if benchmark.verdict == "inconclusive":
-            benchmark.reason = "a stored baseline can't resolve this; raise --threshold, or run both sides"
+            benchmark.reason += ". That can't resolve this; raise --threshold, or run both sides"
     else:
         benchmark.reason = "one side has no step times"
 

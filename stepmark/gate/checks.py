@@ -54,17 +54,21 @@ def _accuracy(base: Sequence[Cell], head: Sequence[Cell]) -> Iterator[Finding]:
                 f"seed {cell.seed} {'misses its target with' if missed else 'has'} {reached}",
             )
     for name in (name for seed in list(seeds)[:1] for name in after[seed] if name in before[seed]):
+        if name == "residual" and any(cell.has_raw_residual for cell in base):
+            continue
         old, new = (median(metrics[seed][name] for seed in seeds) for metrics in (before, after))
         # An error that is rounding on both sides can change by any factor.
         held = new >= old - drop if name == "accuracy" else new <= max(old * factor, 1e-10)
         yield Finding("accuracy", held, f"{name} {text.number(old)} → {text.number(new)}")
 
 
-def _parity_and_export(head: Sequence[Cell]) -> Iterator[Finding]:
+def _parity_and_export(base: Sequence[Cell], head: Sequence[Cell]) -> Iterator[Finding]:
     for cell in head:
         if cell.parity.status != "unchecked":
             detail = cell.parity.reason or "agrees with the float64 reference"
             yield Finding("parity", cell.parity.status == "ok", detail)
+        elif cell.status == "ok" and any(each.parity.status == "ok" for each in base):
+            yield Finding("parity", False, f"checked on the base, and not on the head: {cell.parity.reason}")
         if cell.onnx:
             yield Finding("export", cell.onnx.status == "ok", cell.onnx.reason or "the ONNX file is verified")
 
@@ -80,7 +84,14 @@ def add_checks(
                     benchmark.checks.append(Finding("accuracy", False, cell.reason or "training diverged"))
             elif cell.status in ("failed", "timeout"):
                 benchmark.rule("failed", f"{side}: {cell.reason}")
-    findings = [*(_memory(base, head) if memory else ()), *_accuracy(base, head), *_parity_and_export(head)]
+    for check in (check for cell in head for check in (cell.parity, cell.onnx)):
+        if check and check.cause == "broke":
+            benchmark.rule("failed", f"head: {check.reason}")
+    findings = [
+        *(_memory(base, head) if memory else ()),
+        *_accuracy(base, head),
+        *_parity_and_export(base, head),
+    ]
     for finding in findings:
         if finding not in benchmark.checks:
             benchmark.checks.append(finding)

@@ -1,4 +1,4 @@
-"""What the gate asks of Linux's scheduler. On other systems, it does without."""
+"""What timing asks of Linux's scheduler. On other systems, it does without."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ _STOPPING_SECONDS = 0.05
 _CHILDREN_FAULTS = slice(8, 9)  # cminflt, in a process's stat file
 
 
-def make_freezable(worker: Worker) -> None:
+def make_freezable(worker: Worker, timeout: float | None = None) -> None:
     """A stopped worker can't notice that its parent was killed, unless the kernel wakes it."""
     if _LINUX:
-        worker.call("ctypes:pythonapi.prctl", _PR_SET_PDEATHSIG, int(signal.SIGCONT))
+        worker.call("ctypes:pythonapi.prctl", _PR_SET_PDEATHSIG, int(signal.SIGCONT), timeout=timeout)
 
 
 def freeze(pid: int) -> None:
@@ -40,6 +40,18 @@ def freeze(pid: int) -> None:
             states = os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG
             while not os.waitid(os.P_PID, pid, states) and time.monotonic() < deadline:
                 time.sleep(1e-5)
+
+
+@contextmanager
+def awake(worker: Worker) -> Iterator[None]:
+    """For a worker that is otherwise kept stopped, since idle thread pools spin and would slow others."""
+    if worker.alive:
+        thaw(worker.pid)
+    try:
+        yield
+    finally:
+        if worker.alive:
+            freeze(worker.pid)
 
 
 def thaw(pid: int) -> None:

@@ -21,6 +21,9 @@ from stepmark.suite.loading import load_specs
 from stepmark.suite.problem import Problem
 from stepmark.suite.spec import Spec
 
+# So that an upgrade shows what the framework's users would get.
+STOCK_MODES = ("eager",)
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -52,7 +55,8 @@ class Selection:
         for spec in load_specs(sources, full=self.full, data_dir=self.data_dir):
             problem = draw(spec, 0)
             for backend, mode, device in slots:
-                setup = Setup(backend, mode, device, launch.choose_threads(spec, backend, mode, self.threads))
+                threads = launch.choose_threads(spec, backend, mode, self.threads)
+                setup = Setup(backend, mode, device, threads, stock=mode in STOCK_MODES)
                 entry = Entry(problem, setup, launch.worker_environment(setup))
                 entries[benchmark_name(spec.name, backend, mode, device)] = entry
         return entries

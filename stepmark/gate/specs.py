@@ -6,13 +6,14 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from stepmark.backends.own_code import use_tree
 from stepmark.backends.registry import backend_names
 from stepmark.gate.baseline import judge_against
 from stepmark.gate.checks import add_checks, by_benchmark
 from stepmark.gate.hosts import Group
-from stepmark.gate.sessions import Entry, Selection, Sessions
+from stepmark.gate.sessions import STOCK_MODES, Entry, Selection, Sessions
 from stepmark.gate.sides import OWN_PACKAGE, Side
 from stepmark.gate.thresholds import Thresholds
 from stepmark.options import Options
@@ -25,11 +26,11 @@ from stepmark.suite.results_file import read_results
 from stepmark.suite.spec import Spec
 
 
-def run_in(trees: tuple[Path, Path] | None, specs: list[Spec], options: Options) -> Results:
+def run_in(trees: tuple[Path, Path] | None, specs: list[Spec], options: Options) -> None:
     """In a side's own process."""
     if trees:
         use_tree(*trees)
-    return run(specs, options)
+    run(specs, options)
 
 
 def _sources(side: Side, given: Sequence[str]) -> list[str | None]:
@@ -100,27 +101,33 @@ class SpecSuite:
                 if names and all(name in gate.skipped for name in names):
                     raise InputError(f"--{kind} {value}: nothing runs there: {gate.skipped[names[0]]}")
 
-    def _run(self, side: Side, names: Sequence[str], out: Path) -> Results:
+    def _run(self, side: Side, names: Sequence[str], out: Path, **settings: Any) -> Results:
         entries = [entry for name, entry in self._entries[side.name].items() if name in names]
         if not entries:
             return Results()
         options = self._selection.options
         pythons = dict.fromkeys(options.backends or backend_names(), side.python) if side.python else {}
+        folder = Path(tempfile.mkdtemp(prefix=f"{side.name}-", dir=out.absolute()))
         options = replace(
             options,
             devices=self._selection.devices,
             pythons={**options.pythons, **pythons},
             inference=False,
-            out=Path(tempfile.mkdtemp(prefix=f"{side.name}-", dir=out.absolute())),
+            out=folder,
+            **settings,
         )
         specs = list({entry.spec.name: entry.spec for entry in entries}.values())
-        results: Results = side.call("stepmark.gate.specs:run_in", side.trees, specs, options)
-        return results
+        side.call("stepmark.gate.specs:run_in", side.trees, specs, options)
+        # From the file, since the side may have another stepmark.
+        return read_results(folder)
 
     def check(self, gate: Gate, out: Path) -> None:
         """Trains on both sides, for everything but time."""
         live = {each.name: each for each in gate.benchmarks if each.verdict not in ("failed", "missing")}
-        base, head = (by_benchmark(self._run(side, list(live), out).cells) for side in self._sides)
+        runs = (
+            self._run(side, list(live), out, processes=1, stock_modes=STOCK_MODES) for side in self._sides
+        )
+        base, head = (by_benchmark(results.cells) for results in runs)
         for name in live.keys() & head.keys():
             add_checks(live[name], base.get(name, []), head[name])
 
@@ -133,5 +140,7 @@ class SpecSuite:
             named = cell.model in models or not self._given
             return named and not cell.variant and (cell.backend, cell.mode, cell.device) in setups
 
-        judge_against(gate, stored, self._run(self._sides[-1], list(entries), out), thresholds, asked_for)
+        stock_modes = {cell.mode for cell in stored.cells if cell.stock and asked_for(cell)}
+        fresh = self._run(self._sides[-1], list(entries), out, stock_modes=tuple(stock_modes))
+        judge_against(gate, stored, fresh, thresholds, asked_for)
         self._require_named(gate)
