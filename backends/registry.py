@@ -21,6 +21,8 @@ class Backend:
     environment: Callable[[Setup], Mapping[str, str]] = lambda setup: {}
     # Below this many multiplications in a step's forward pass, a compiled step is fastest on one thread.
     one_thread_below: float = 0
+    # "module:function" that tries the framework's private calls, and gives what is wrong with each, or None.
+    private_calls: str | None = None
 
 
 def _pytorch_environment(setup: Setup) -> dict[str, str]:
@@ -50,6 +52,7 @@ BUILT_IN = {
         "install stepmark's `pytorch` extra",
         _pytorch_environment,
         one_thread_below=2e7,
+        private_calls="stepmark.backends.pytorch.private_calls:try_all",
     ),
     "mindspore": Backend(
         "stepmark.backends.mindspore.runtime:MindSpore",

@@ -159,7 +159,7 @@ class Cell:
 
     @property
     def has_raw_residual(self) -> bool:
-        """Whether its `residual` is unscaled and without the conditions, as in files of stepmark 0.1."""
+        """Without `residuals`, a `residual` is unscaled and leaves the conditions out."""
         return "residual" in (self.metrics or {}) and not self.residuals
 
     @property

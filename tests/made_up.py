@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from stepmark.reports.comparisons import backend_ratios
 from stepmark.suite.results import (
     Cell,
     Check,
@@ -17,6 +18,7 @@ from stepmark.suite.results import (
     Parity,
     Progress,
     Results,
+    Round,
 )
 
 MACHINE = Machine("Made-up CPU", 2, 8_000_000_000, "Linux", "bench-1")
@@ -25,9 +27,11 @@ KINDS = ("curve", "scatter", "scatter", "classes", "classes", "solution_1d", "so
 
 
 def cell(model="line", backend="alpha", mode="compiled", step=1e-3, **changes):
-    """A sound cell that was timed but not trained, whose blocks all took `step`."""
+    """A sound cell that was timed but not trained. It took five alike rounds with its seed and machine."""
     sound = Cell(model, {}, backend, mode, "cpu", 0, f"hash-{model}", "m1", threads=1, parity=Parity("ok"))
-    return replace(sound, **{"step_seconds": [step] * 10, **changes})
+    made = replace(sound, **{"step_seconds": [step] * 10, **changes})
+    rounds = [Round(f"{made.machine}-{made.seed}-{number}", 1, made.step_seconds) for number in range(5)]
+    return replace(made, rounds=changes.get("rounds", rounds))
 
 
 def trained(*arguments, mse=0.01, **changes):
@@ -51,7 +55,7 @@ def results(*cells, **changes):
     }
     machines = {c.machine: replace(MACHINE, hostname=f"host-{c.machine}") for c in cells}
     whole = Results(1, "0.1.0", "2026-03-01T12:00:00+00:00", ["run"], machines, models, list(cells))
-    return replace(whole, **changes)
+    return replace(whole, comparisons=backend_ratios(whole), **changes)
 
 
 def picture(kind, name="u"):

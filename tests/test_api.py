@@ -13,7 +13,7 @@ import stepmark
 
 pytest_plugins = ["toy_runs"]
 
-TOY = {"backend": "toy", "mode": ["eager"], "device": "cpu", "inference": False}
+TOY = {"backend": "toy", "mode": ["eager"], "device": "cpu", "inference": False, "processes": 1}
 
 
 def test_importing_the_package_loads_nothing_else():

@@ -50,7 +50,7 @@ def test_an_unknown_device_is_refused_with_the_known_ones(gpu_bench):
 
 @pytest.mark.parametrize(("named", "expected"), [((), 0), (("--backend", "toy,card"), 2)])
 def test_a_backend_without_the_gpu_is_unsupported_and_the_others_go_on(gpu_bench, named, expected):
-    flags = ("--device", "gpu", "--mode", "eager", "--no-inference", "--out", "out")
+    flags = ("--device", "gpu", "--mode", "eager", "--no-inference", "--processes=1", "--out", "out")
     code, printed = gpu_bench.stepmark("run", "line.toml", *flags, *named)
     cells = {cell.backend: cell for cell in cells_in("out")}
     assert code == expected, printed

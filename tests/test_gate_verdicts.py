@@ -20,9 +20,9 @@ from stepmark.gate.thresholds import Thresholds
 from stepmark.gate.turns import goes_on
 from stepmark.suite.errors import InputError
 from stepmark.suite.gate_results import Benchmark, Finding, Gate
+from stepmark.suite.ratios import Estimate
 from stepmark.suite.results import Onnx, Parity
 from stepmark.suite.verdicts import (
-    Estimate,
     Pair,
     estimate,
     least_pairs,
@@ -30,6 +30,7 @@ from stepmark.suite.verdicts import (
     replay,
     share_of_risk,
     simulate,
+    time_verdict,
 )
 
 CAMPAIGN = Path(__file__).parents[1] / "benchmarks" / "recorded" / "gate_python.jsonl"
@@ -48,7 +49,7 @@ CAMPAIGN = Path(__file__).parents[1] / "benchmarks" / "recorded" / "gate_python.
     ],
 )
 def test_the_rule(ratio, low, high, verdict):
-    assert Estimate(ratio, low, high).verdict(0.03) == verdict
+    assert time_verdict(Estimate(ratio, low, high), 0.03) == verdict
 
 
 def test_the_interval_against_scipy():
@@ -212,6 +213,7 @@ def test_thresholds_match_whole_parts_of_a_name():
         ({"target_met": False}, "accuracy"),
         ({"status": "failed", "diverged_at_step": 7}, "accuracy"),
         ({"parity": Parity("mismatch", "layer 1")}, "parity"),
+        ({"parity": Parity("unchecked", "torch is not installed", cause="not_installed")}, "parity"),
         ({"onnx": Onnx("failed")}, "export"),
     ],
 )
@@ -223,6 +225,23 @@ def test_checks_beside_time(changes, failed):
         {failed} if failed else set()
     )
     assert benchmark.exit_code == bool(failed)
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [{"parity": Parity("unchecked", "SIGSEGV", cause="broke")}, {"onnx": Onnx("failed", cause="broke")}],
+)
+def test_a_check_that_broke_on_the_head_is_an_error(broken):
+    benchmark = Benchmark("line", "same")
+    add_checks(benchmark, [], [trained(**broken)])
+    assert benchmark.exit_code == 4
+
+
+def test_a_residual_is_not_compared_with_one_that_left_the_conditions_out():
+    benchmark = Benchmark("rod", "same")
+    head = trained(metrics={"residual": 1e-3}, residuals={"equation": 1e-3})
+    add_checks(benchmark, [trained(metrics={"residual": 1e-8})], [head])
+    assert benchmark.exit_code == 0
 
 
 def against(stored, fresh, threshold=100):
@@ -242,6 +261,7 @@ def against(stored, fresh, threshold=100):
         (trained(step=2e-3, versions={"alpha": "2"}), 3, "slower"),
         (trained(step=2e-3, spec_hash="other"), 30, "inconclusive"),
         (trained(step=2e-3, threads=2), 30, "inconclusive"),
+        (trained(step=2e-3, stock=True), 30, "inconclusive"),
         (cell(status="timeout", step_seconds=[]), 30, "failed"),
         (cell(status="unsupported", reason="no compiler"), 30, "missing"),
     ],

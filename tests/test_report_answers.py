@@ -11,10 +11,8 @@ from stepmark.reports import model_tables, tables
 from stepmark.reports.answers import answers, findings
 from stepmark.reports.comparisons import rankings
 from stepmark.reports.groups import benchmarks_of
-from stepmark.reports.intervals import PROCESS_SPREAD, time_ratio
-from stepmark.suite.results import Check, Inference, Onnx, Parity
-
-BLOCKS = st.lists(st.floats(1e-6, 10), min_size=1, max_size=5)
+from stepmark.suite.ratios import stated_ratio
+from stepmark.suite.results import Check, Inference, Onnx, Parity, Round
 
 
 def grouped(*cells):
@@ -34,33 +32,51 @@ def column(table, name):
 
 
 @pytest.mark.parametrize(
-    ("seeds", "spread"), [(1, PROCESS_SPREAD), (2, PROCESS_SPREAD), (3, 0.02), (3, 0.3), (8, 0.3)]
+    ("rounds", "spread", "strays"), [(5, 0.03, 0), (5, 0.3, 0), (5, 0.03, 0.07), (9, 0.1, 0.07)]
 )
-def test_intervals_cover_the_true_ratio_when_processes_differ(seeds, spread):
-    random = np.random.default_rng(seeds)
-    processes = random.lognormal(0, spread, (600, seeds, 2, 1)) * [[1.5], [1]]
-    trials = processes * random.lognormal(0, 0.02, (600, seeds, 2, 10))
-    covered = np.mean([ratio.low <= 1.5 <= ratio.high for ratio in map(time_ratio, trials)])
-    assert 0.92 <= covered <= 0.99
+def test_intervals_cover_the_true_ratio_when_processes_differ(rounds, spread, strays):
+    random, shape = np.random.default_rng(rounds), (2, 1000, rounds)
+    first, second = random.lognormal(0, spread, shape) * np.where(random.random(shape) < strays, 8, 1)
+    covered = np.mean([ratio.low <= 1.5 <= ratio.high for ratio in map(stated_ratio, 1.5 * first / second)])
+    assert 0.93 <= covered <= 0.99
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.lists(st.tuples(BLOCKS, BLOCKS), min_size=1, max_size=5))
-def test_swapping_the_sides_inverts_the_interval(pairs):
-    ratio, swapped = time_ratio(pairs), time_ratio([pair[::-1] for pair in pairs]).inverse
-    assert ratio.low <= ratio.value <= ratio.high
-    assert (swapped.low, swapped.high) == pytest.approx((ratio.low, ratio.high))
+@given(st.lists(st.floats(1e-3, 1e3), min_size=5, max_size=20))
+def test_swapping_the_sides_inverts_the_interval(ratios):
+    found, swapped = stated_ratio(ratios), stated_ratio([1 / each for each in ratios]).inverse
+    assert found.low <= found.ratio <= found.high
+    assert (swapped.low, swapped.high) == pytest.approx((found.low, found.high))
 
 
-def test_many_seeds_do_not_average_away_the_difference_between_separate_runs():
-    pairs = [([1.0], [1.0])] * 20
-    assert time_ratio(pairs, separate_runs=True).high == pytest.approx(time_ratio(pairs[:1]).high, rel=0.01)
+def in_rounds(backend, steps):
+    return cell(backend=backend, rounds=[Round(str(i), 1, [step] * 10) for i, step in enumerate(steps)])
 
 
-def test_steady_blocks_of_one_process_do_not_make_a_small_difference_clear():
-    cells = cell(), cell(backend="beta", step=1e-3 * (1 + PROCESS_SPREAD))
+def test_steady_blocks_do_not_make_a_difference_clear_that_processes_disagree_on():
+    cells = in_rounds("alpha", [1.0] * 5), in_rounds("beta", [1.15, 0.9, 1.3, 1.0, 1.2])
     assert verdicts(*cells)[0].startswith("no clear difference")
     assert headlines(*cells)[1] == "No clear difference"
+
+
+def test_the_file_lists_the_ratio_of_the_backends_in_each_mode():
+    cells = [cell(mode=mode, step=step) for mode, step in (("eager", 6e-3), ("compiled", 5e-4))]
+    cells += [cell(backend="beta", mode=mode) for mode in ("eager", "compiled")]
+    eager, compiled = results(*cells).comparisons
+    assert (eager.model, eager.mode, eager.device, eager.backends) == (
+        "line",
+        "eager",
+        "cpu",
+        ("alpha", "beta"),
+    )
+    assert (eager.ratio, compiled.ratio) == pytest.approx((6, 0.5))
+    assert compiled.interval[0] < 0.5 < compiled.interval[1]
+
+
+def test_cells_that_took_no_turns_get_no_ratio():
+    cells = cell(rounds=[]), cell(backend="beta", step=1, rounds=[])
+    assert verdicts(*cells) == ["not ranked (not measured: these cells did not take turns)"]
+    assert results(*cells).comparisons == []
 
 
 def test_seeds_resolve_a_small_difference_though_they_ran_on_unlike_machines():
@@ -90,6 +106,7 @@ def test_frameworks_are_ranked_on_the_mean_of_their_compiled_blocks():
         {"spec_hash": "another"},
         {"device": "gpu"},
         {"seed": 1},
+        {"rounds": []},
         {"step_seconds": []},
         {"step_seconds": [0.0]},
         {"step_seconds": [float("nan")]},
@@ -155,7 +172,7 @@ def test_every_trouble_is_found_and_the_grave_ones_come_first():
         (1e-3, 4.5, ["", "after about 2,000 steps"]),
         (1e-3, 0.1, ["", "at once"]),
         (9e-3, 4.5, ["", "never"]),
-        (2.95e-3, 4.5, []),
+        (3e-3, 4.5, []),
     ],
 )
 def test_when_compiling_pays_off(step, start, expected):
@@ -173,12 +190,12 @@ def test_seeds_give_a_range_and_say_how_many_reached_the_target():
     assert "2 of 3 seeds" in column(table, "Time to target")[0]
 
 
-def test_the_gpu_is_set_beside_the_cpu_and_another_machine_is_named():
-    on_gpu = cell(step=1e-4, device="gpu", device_name="Card X", machine="m2")
+@pytest.mark.parametrize(("machine", "shown"), [("m1", "10.0×"), ("m2", "not compared (not measured")])
+def test_the_gpu_is_set_beside_the_cpu_where_they_took_turns(machine, shown):
+    on_gpu = cell(step=1e-4, device="gpu", device_name="Card X", machine=machine)
     table = tables.devices(grouped(cell(), on_gpu))
     [speedup] = column(table, "Speed-up (95% interval)")
-    assert speedup.startswith("10.0×")
-    assert "different machines" in speedup
+    assert speedup.startswith(shown)
     assert column(table, "Device") == ["Card X"]
 
 

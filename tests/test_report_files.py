@@ -88,9 +88,9 @@ def test_two_sharded_runs_are_told_apart_by_date_and_a_missing_shard_is_noticed(
 @pytest.mark.parametrize(
     ("later", "headline", "shown"),
     [
-        (cell(step=2e-3), "1 slower", "2.00× the time"),
-        (cell(step=5e-4), "1 faster", "0.500× the time"),
-        (cell(step=1.02e-3), "No clear change", "no clear change"),
+        (cell(step=2e-3), "Not measured", "2.00× the time"),
+        (cell(step=5e-4), "Not measured", "0.500× the time"),
+        (cell(step=2e-3, choices={"ONEDNN_MAX_CPU_ISA": "AVX2"}), "Not comparable", "different settings"),
         (cell(step=2e-3, machine="m2"), "Not comparable", "different machines"),
         (cell(step=2e-3, spec_hash="new"), "Not comparable", "different specs"),
         (cell(step=2e-3, threads=8), "Not comparable", "different thread counts"),

@@ -22,7 +22,7 @@ from stepmark.suite.loading import load_specs
 from stepmark.suite.results_file import read_results
 
 PLUGIN = Path(__file__).parent / "plugin"
-TOY = ("line.toml", "--backend", "toy", "--device", "cpu", "--threads", "1", "--no-inference")
+TOY = ("line.toml", "--backend", "toy", "--device", "cpu", "--threads=1", "--processes=1", "--no-inference")
 LINE = """
 loss = "mse"
 model = { mlp = [1, 1] }
@@ -74,7 +74,13 @@ class Bench:
 
     def run(self, out, variants=({},), **options):
         """The runner alone, which spares the time that a report takes."""
-        options = {"backends": ["toy"], "devices": ["cpu"], "threads": 1, "inference": False} | options
+        options = {
+            "backends": ["toy"],
+            "devices": ["cpu"],
+            "threads": 1,
+            "inference": False,
+            "processes": 1,
+        } | options
         specs = load_specs(["line.toml"], variants=variants)
         return runner.run(specs, Options(out=Path(out), **options)).cells
 

@@ -1,17 +1,24 @@
 """Turns a function that updates tensors in place into one compiled graph, and on a GPU one CUDA graph."""
 
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from stepmark.backends.wire import SCRATCH
 from stepmark.suite.errors import Unsupported
+from stepmark.suite.files import writable
 
 Tensors = dict[str, Tensor]
 Call = Callable[[], object]
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_NEEDS_QUOTES = re.compile(r"""[\s'"\\]""")
 
 
 def require_compiler(device: torch.device) -> None:
@@ -24,6 +31,31 @@ def require_compiler(device: torch.device) -> None:
             f"compiling needs a {language} compiler, and {names[0]} was not found; "
             f"install it or set {variable}"
         )
+    # Inductor keeps its headers there, whatever its cache is.
+    if _NEEDS_QUOTES.search(temporary := tempfile.gettempdir()):
+        raise Unsupported(
+            f"PyTorch can't compile in {temporary!r}; set TMPDIR to a path without spaces or quotes"
+        )
+
+
+@cache
+def prepare_cache() -> None:
+    """Inductor puts its paths into command lines unquoted, so it reaches such a folder through a link."""
+    folder = writable(Path(os.environ[_CACHE_VARIABLE]))
+    if _NEEDS_QUOTES.search(str(folder)):
+        link = Path(os.environ[SCRATCH], "inductor")
+        link.symlink_to(folder)
+        os.environ[_CACHE_VARIABLE] = str(link)
+
+
+def traced(function: Callable[[Tensors], None], tensors: Tensors) -> torch.fx.GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def flat(*values: Tensor) -> tuple[()]:
+        function(dict(zip(tensors, values, strict=True)))
+        return ()
+
+    return make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors.values())
 
 
 def compiled(function: Callable[[Tensors], None], tensors: Tensors) -> Call:
@@ -33,17 +65,11 @@ def compiled(function: Callable[[Tensors], None], tensors: Tensors) -> Call:
     model's whole step, have nothing to check.
     """
     from torch import _inductor
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    def flat(*values: Tensor) -> tuple[()]:
-        function(dict(zip(tensors, values, strict=True)))
-        return ()
 
     inputs = list(tensors.values())
-    graph = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
     # Row numbers come from our own permutations, so bounds checks would only stop loops from vectorising.
     options = {"cpp_wrapper": not inputs[0].is_cuda, "size_asserts": False, "assert_indirect_indexing": False}
-    return partial(_inductor.compile(graph, inputs, options), *inputs)
+    return partial(_inductor.compile(traced(function, tensors), inputs, options), *inputs)
 
 
 @cache

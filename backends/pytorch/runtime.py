@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepmark.backends.pytorch import ops
+from stepmark.backends.pytorch import graphs, ops
 from stepmark.backends.pytorch.compiled import Compiled
 from stepmark.backends.pytorch.eager import Eager
 from stepmark.suite.adapter import Adapter, Setup
@@ -65,6 +65,7 @@ class PyTorch:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = setup.tf32
             # Left to time its algorithms, cuDNN picks Winograd's, whose gradients are too coarse for parity.
             torch.backends.cudnn.benchmark = False
+        graphs.prepare_cache()
         # Every optimizer and compiler imports this, which takes seconds that are no part of compiling.
         import torch._dynamo as _  # noqa: F401
 

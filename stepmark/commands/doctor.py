@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stepmark.backends.launch import open_session
-from stepmark.backends.registry import backend_names
+from stepmark.backends.registry import backend, backend_names
 from stepmark.backends.worker import WorkerError
 from stepmark.exporting import RUNNING
 from stepmark.options import Options
@@ -18,7 +18,7 @@ from stepmark.suite import machine
 from stepmark.suite.adapter import DEVICES, Setup
 from stepmark.suite.datasets import DATASETS, find_dataset, how_to_supply
 from stepmark.suite.drawing import draw
-from stepmark.suite.errors import Unsupported
+from stepmark.suite.errors import InputError, NotInstalled, Unsupported
 from stepmark.suite.files import cache_folder
 from stepmark.suite.loading import load_spec
 from stepmark.suite.spec_files import default_suite
@@ -29,8 +29,10 @@ Finding = tuple[str, bool, str]
 def _finding(what: str, look: Callable[[], str]) -> Finding:
     try:
         return what, True, look()
-    except (Unsupported, WorkerError) as error:
+    except (Unsupported, InputError) as error:
         return what, False, str(error)
+    except WorkerError as error:
+        return what, False, f"broke: {error}"
 
 
 def _backend(services: Services, name: str, device: str) -> list[Finding]:
@@ -49,6 +51,17 @@ def _backend(services: Services, name: str, device: str) -> list[Finding]:
 
         findings = [_finding(f"{name} on the {device.upper()}", eager)]
         return findings + ([_finding("  compiled", compiled)] if findings[0][1] else [])
+
+
+def _private_calls(services: Services, name: str) -> list[Finding]:
+    if not (function := backend(name).private_calls):
+        return []
+    try:
+        with services.start(Setup(name, "compiled", "cpu", 1)) as worker:
+            faults = worker.call(function)
+    except (NotInstalled, InputError, WorkerError) as error:
+        return [(f"{name}'s private calls", False, f"not tried: {error}")]
+    return [(f"{name}: {call}", not fault, fault or "works") for call, fault in faults.items()]
 
 
 def _onnx_runtime(services: Services, device: str) -> list[Finding]:
@@ -76,6 +89,7 @@ def doctor(options: Options, data_dir: Path | None) -> None:
     console.print(f"Cache: {cache_folder()}\n")
     with Services(options) as services:
         looks = [partial(_backend, services, name, device) for name in backend_names() for device in DEVICES]
+        looks += [partial(_private_calls, services, name) for name in backend_names()]
         looks += [partial(_onnx_runtime, services, device) for device in DEVICES]
         findings = [finding for future in list(map(services.meanwhile, looks)) for finding in future.result()]
     for name in DATASETS:

@@ -1,6 +1,7 @@
 """A backend in a package of its own: one linear layer, trained by plain SGD in NumPy."""
 
 import numpy as np
+import toy_clock
 import toy_faults
 
 from stepmark.backends.registry import Backend
@@ -24,13 +25,14 @@ class Toy:
         self.versions, self._mode = {"toy": "1.0"}, setup.mode
         # Nobody reads the toy's times.
         timing.WARM_UP_SECONDS = timing.BLOCK_SECONDS = timing.INFERENCE_SECONDS = 0.001
+        self._clock = toy_clock.Clock(setup.mode)
 
     def adapter(self, problem):
         spec = problem.spec
         plain = all(stage.optimizer == "sgd" and not stage.slots for stage in spec.stages)
         if spec.equation or spec.standardize or len(spec.network.layers) > 1 or not plain:
             raise Unsupported("the toy knows one linear layer and plain SGD")
-        return Linear(problem, toy_faults.Faults(self._mode, problem.seed))
+        return Linear(problem, toy_faults.Faults(self._mode, problem.seed), self._clock)
 
     def evaluator(self, program, weights):
         return lambda x: {"y": forward(weights, x)}
@@ -59,7 +61,8 @@ class Toy:
 class Linear:
     steps_per_call = 1
 
-    def __init__(self, problem, faults):
+    def __init__(self, problem, faults, clock):
+        self._clock = clock
         self.choices, self._data, self._faults = {}, problem.training_rows(), faults
 
     def _batch(self, rows):
@@ -72,6 +75,7 @@ class Linear:
         return np.mean(error**2), {WEIGHT: slope.T @ x, BIAS: slope.sum(0)}
 
     def run(self, plan):
+        self._clock.steps(len(plan.rates))
         losses = []
         for number, rate in enumerate(plan.rates.tolist()):
             loss, slopes = self._slopes(None if plan.rows is None else plan.rows[number])
