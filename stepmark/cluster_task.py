@@ -17,6 +17,7 @@ from stepmark.options import Options
 from stepmark.progress import Silent
 from stepmark.runner import Job, run_here
 from stepmark.suite import machine
+from stepmark.suite.errors import InputError
 from stepmark.suite.files import cache_folder, writable
 from stepmark.suite.results import Cell, Machine
 
@@ -75,8 +76,12 @@ def run_alone(packed: bytes, pythons: dict[str, str]) -> Delivery:
     if os.environ.get("MALLOC_TRIM_THRESHOLD_") == _NANNY_TRIM_THRESHOLD:
         del os.environ["MALLOC_TRIM_THRESHOLD_"]
 
+    try:
+        cache = writable(cache_folder())
+    except InputError as error:
+        raise OSError(str(error)) from None  # this machine's fault, so another may take the task
     # This holds back other clients' tasks too. Machines may share the folder, so the name tells them apart.
-    with FileLock(writable(cache_folder()) / f"timing-{platform.node()}.lock", poll_interval=1):
+    with FileLock(cache / f"timing-{platform.node()}.lock", poll_interval=1):
         run_here([job], replace(options, pythons=pythons), folder, {}, keep, Silent())
     paths = (path for c in cells.values() for path in (c.log, c.weights, c.onnx and c.onnx.path) if path)
     files = {path: (folder / path).read_bytes() for path in paths}

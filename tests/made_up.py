@@ -108,6 +108,7 @@ def suite(models=7, seeds=1, seed=0):
         shared = {
             "seed": cell_seed,
             "step_seconds": (step * random.lognormal(0, 0.05, 20)).tolist(),
+            "rounds": [Round(f"{cell_seed}-{i}", 1, [step * random.lognormal(0, 0.05)]) for i in range(5)],
             "compile_seconds": 4.0 if mode == "compiled" else 0.01,
             "peak_memory_bytes": 400_000_000,
             "versions": {"python": "3.11.9", backend: "2.1.0"},

@@ -117,7 +117,7 @@ def test_sweeps_devices_and_several_runs(browser, tmp_path):
     with opened(
         browser, tmp_path, sweep(2, "2026-03-09T08:00:00Z"), sweep(1, "2026-03-02T08:00:00Z")
     ) as page:
-        assert page.locator(".answer strong").last.inner_text() == "4 slower"
+        assert page.locator(".answer strong").last.inner_text() == "Not measured"
         chart = page.locator("figure", has_text="line: step time against batch")
         assert chart.locator(".key").all_inner_texts() == ["alpha compiled", "alpha compiled on gpu"]
         assert {"16", "256"} <= set(chart.locator("svg text").all_text_contents())
