@@ -9,6 +9,7 @@ import numpy as np
 
 from stepmark.suite.errors import InputError, at, nearest
 from stepmark.suite.formula import evaluate_columns, names_in, order, parts
+from stepmark.suite.jumps import check_continuous
 from stepmark.suite.networks import interval
 from stepmark.suite.parsing import RESERVED, Scope
 from stepmark.suite.schema import Condition, EquationTable
@@ -79,6 +80,7 @@ def equation(table: EquationTable) -> Equation:
     terms = [_residual_term(table, scope, domain)]
     for number, condition in enumerate(table.conditions, 1):
         terms.append(_condition_term(condition, number, scope, domain))
+    _check_jumps(terms, variables, dict(zip(unknowns, transform, strict=True)))
     used = {name for term in terms for formula in term.residuals for name in names_in(formula)}
     if unused := [name for name in unknowns if name not in used]:
         raise InputError(f"equation.unknowns: no residual or condition uses {unused[0]!r}")
@@ -98,6 +100,14 @@ def equation(table: EquationTable) -> Equation:
                     extent = f"from {values.min():g} to {values.max():g}"
                     raise InputError(f"{name} runs {extent}, outside the domain [{low:g}, {high:g}]")
     return Equation(variables, domain, unknowns, transform, tuple(terms), exact, reference)
+
+
+def _check_jumps(terms: Sequence[Term], variables: Sequence[str], transform: Mapping[str, Formula]) -> None:
+    for index, term in enumerate(terms):
+        key = f"equation.conditions[{index}].residual" if index else "equation.residuals"
+        for number, formula in enumerate(term.residuals, 1):
+            with at(f"{key}[{number}]" if len(term.residuals) > 1 else key):
+                check_continuous(formula, variables, transform, [box for box, _ in term.regions])
 
 
 def _box(ranges: Mapping[str, Sequence[str]], key: str, scope: Scope, within: Mapping[str, Interval]) -> Box:

@@ -94,7 +94,7 @@ class _EquationBuilder(_Builder):
     def __init__(self, spec: Spec, equation: Equation) -> None:
         super().__init__(spec, training=False)
         self.equation = equation
-        self._taylor = Taylor(self.x, len(equation.variables))
+        self._taylor = Taylor(len(equation.variables))
         self._outputs = self.forward(self.x)
 
     def value(self, formula: Formula, rows: slice | None = None) -> Value:

@@ -1,6 +1,7 @@
 """A trained model's predictions in the user's units, and its metrics on data that it has not seen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -8,10 +9,10 @@ import numpy as np
 from stepmark.suite.adapter import Adapter, Runtime
 from stepmark.suite.formula import solution
 from stepmark.suite.problem import Problem
-from stepmark.suite.programs import conditions_program, formulas_program
+from stepmark.suite.programs import Program, conditions_program, formulas_program
+from stepmark.suite.residuals import ResidualMetric
 from stepmark.suite.spec import Array, Arrays, Network
 
-RESIDUAL_POINTS = 10_000
 _VALUES_AT_ONCE = 2**23
 
 
@@ -46,7 +47,23 @@ class Scorer:
 
     def residuals(self, weights: Arrays, points: Array) -> Array:
         """One column for each of the equation's residuals."""
-        evaluate = self._runtime.evaluator(self._residuals, weights)
+        return self._columns(self._residuals, weights, points)
+
+    def relative_residuals(self, weights: Arrays) -> dict[str, float]:
+        """Each equation and condition by name, on fresh points and against the size of its own terms."""
+        if not self._problem.spec.equation:
+            return {}
+        metric, program = self._residual_metric
+        return metric.scores(self._columns(program, weights, metric.points))
+
+    @cached_property
+    def _residual_metric(self) -> tuple[ResidualMetric, Program]:
+        metric = ResidualMetric(self._problem)
+        formulas = {str(column): formula for column, formula in enumerate(metric.formulas)}
+        return metric, formulas_program(self._problem.spec, formulas)
+
+    def _columns(self, program: Program, weights: Arrays, points: Array) -> Array:
+        evaluate = self._runtime.evaluator(program, weights)
         columns = in_chunks(
             lambda x: np.hstack(list(evaluate(x).values())), points, self._problem.spec.network
         )
@@ -57,8 +74,8 @@ class Scorer:
             return 0.0
         return float(self._runtime.evaluator(self._conditions, weights)(self._problem.train.x)["loss"])
 
-    def metrics(self, weights: Arrays, with_residual: bool = True) -> dict[str, float]:
-        """Of the adapter as it stands, which must hold `weights`."""
+    def metrics(self, residuals: Mapping[str, float]) -> dict[str, float]:
+        """Of the adapter as it stands. `residuals` are its weights' relative ones, where they are wanted."""
         problem, metrics = self._problem, {}
         if problem.test.y.size:
             predicted = in_chunks(
@@ -66,9 +83,8 @@ class Scorer:
             )
             score = class_metrics if problem.spec.loss == "cross_entropy" else value_metrics
             metrics = score(predicted, problem.test.y)
-        if problem.spec.equation and with_residual:
-            residuals = self.residuals(weights, problem.fresh_points(RESIDUAL_POINTS, "residual metric"))
-            metrics["residual"] = float(np.sqrt(np.mean(residuals**2)))
+        if residuals:
+            metrics["residual"] = float(np.max(list(residuals.values())))  # unlike max, it keeps a NaN
         return metrics
 
 

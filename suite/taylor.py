@@ -65,8 +65,10 @@ def _total(terms: list[tuple[float, Value]]) -> Value:
 
 
 class Taylor:
-    def __init__(self, points: Node, columns: int) -> None:
-        self._points, self._columns = points, columns
+    """The graph's one batched input holds the points, in `columns` columns."""
+
+    def __init__(self, columns: int = 1) -> None:
+        self._columns = columns
         self._known: dict[tuple[Node, Orders], Value] = {}
 
     def derivative(self, value: Value, orders: Orders) -> Value:
@@ -81,12 +83,15 @@ class Taylor:
                 self._known[node, orders] = self._derive(node, orders)
         return self._known[value, orders]
 
+    def _derive_input(self, node: Node, orders: Orders) -> Value:
+        if len(orders) > 1 or self._columns == 1:
+            return float(len(orders) == 1)
+        return node.graph.row(column == orders[0] for column in range(self._columns))
+
     def _derive(self, node: Node, orders: Orders) -> Value:
         d = self.derivative
-        if node is self._points:
-            if len(orders) > 1 or self._columns == 1:
-                return float(len(orders) == 1)
-            return node.graph.row(column == orders[0] for column in range(self._columns))
+        if node.op == "input":
+            return self._derive_input(node, orders)
         a, b = (*node.args, 0.0)[:2]
         match node.op:
             case "add":

@@ -51,6 +51,7 @@ class Trained:
     metrics: dict[str, float]
     record: Record
     compile_seconds: float
+    residuals: dict[str, float] = field(default_factory=dict)  # the metric `residual` is their largest
 
 
 class Training:
@@ -88,7 +89,8 @@ class Training:
                     stepper.set_state(saved, self._record.step - start)
                 weights, saved = self._run_stage(stepper, start), {}
             start += stage.steps
-        metrics = self._scorer.metrics(weights)
+        residuals = self._scorer.relative_residuals(weights)
+        metrics = self._scorer.metrics(residuals)
         if not all(map(isfinite, metrics.values())):
             raise Diverged(self._spec.steps, "the predictions stopped being finite")
         return Trained(
@@ -96,6 +98,7 @@ class Training:
             metrics,
             self._record,
             self._compile_seconds,
+            residuals,
         )
 
     def _run_stage(self, stepper: Stepper, start: int) -> Arrays:
@@ -178,7 +181,8 @@ class Training:
     def _report(self, stepper: Stepper) -> None:
         record, spec, metric = self._record, self._spec, None
         if record.step % self._score_every == 0 or record.step == spec.steps:
-            metrics = self._scorer.metrics(stepper.settle(), "residual" in (spec.metric, *spec.target))
+            weights, wanted = stepper.settle(), "residual" in (spec.metric, *spec.target)
+            metrics = self._scorer.metrics(self._scorer.relative_residuals(weights) if wanted else {})
             metric = value if isfinite(value := metrics.get(spec.metric, inf)) else None
             if spec.target and record.seconds_to_target is None and spec.meets_target(metrics):
                 record.seconds_to_target = record.seconds
