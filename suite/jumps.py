@@ -15,7 +15,10 @@ from stepmark.suite.formula import parts
 from stepmark.suite.graph import Node, Value, ancestors
 from stepmark.suite.spec import Array, Formula, Interval
 
-LINES = 64
+LINES = 512
+AIMED_LINES = 32
+# A line through a cone's tip meets a jump in its slope, but one point is no surface.
+LEAST_LINES = 4
 GRID = np.linspace(0, 1, 513)
 # As parts of a line's length. The wider takes a step too narrow for the scoring points to be a jump;
 # the narrower tells apart jumps that lie close together.
@@ -68,15 +71,19 @@ def _switches(value: Value) -> list[Node]:
     return [node for node in dict.fromkeys(found) if isinstance(node, Node)]
 
 
+def _distance(switch: Node, symbols: Mapping[Symbol, Array]) -> Array:
+    return np.fmin(np.abs(compute([switch], symbols)[0]), np.inf)  # NaN counts as far away
+
+
 class _Lines:
     """A value on lines along which one symbol moves. Positions on a line run from 0 to 1."""
 
     def __init__(self, value: Value, moved: Symbol, variables: Sequence[str], box: Sequence[Interval]):
         self._value, self._moved, self._variables = value, moved, variables
         self._ranges = dict(zip(variables, box, strict=True))
-        random = np.random.default_rng(0)
+        self._random = random = np.random.default_rng(0)
         self._held = {
-            symbol: random.uniform(*self._ranges[symbol[0]], LINES)
+            symbol: random.permutation(np.linspace(*self._ranges[symbol[0]], 2 * LINES + 1)[1::2])
             if symbol[0] in variables
             else random.choice([-1, 1, 1], LINES) * random.lognormal(0, 4, LINES)
             for symbol in symbols_in(value)
@@ -89,11 +96,12 @@ class _Lines:
             symbols = symbols_in(switch)
             if low == high or self._moved not in symbols:
                 continue
+            self._aim(switch)
             lines, places = self._nearest_zero(switch)
             # 1 / u is fine, since a solution keeps away from such a pole. It can't from one of 1 / x.
             poles = all(name in self._variables for name, _ in symbols)
             found = self._jumps(lines, places, GAPS[0], poles) | self._jumps(lines, places, GAPS[1], False)
-            if found.any():
+            if len(set(lines[found].tolist())) >= LEAST_LINES:
                 point = self._symbols(lines[found][:1], places[found][:1, None])
                 where = ", ".join(self._describe(symbol, point[symbol].item()) for symbol in sorted(symbols))
                 return f"at {where}" if poles else f"if the solution passes {where}"
@@ -111,21 +119,27 @@ class _Lines:
         held = {symbol: values[lines, None] for symbol, values in self._held.items()}
         return held | {self._moved: moved if self._moved[0] in self._variables else np.sinh(moved)}
 
-    def _distance(self, switch: Node, lines: Array, positions: Array) -> Array:
-        return np.nan_to_num(np.abs(compute([switch], self._symbols(lines, positions))[0]), nan=np.inf)
+    def _aim(self, switch: Node) -> None:
+        """Moves some lines to where |switch| is least, as the others can miss a small inclusion."""
+        lines = np.arange(AIMED_LINES)
+        positions = self._random.random((AIMED_LINES, 1))
+        for symbol in symbols_in(switch):
+            if symbol != self._moved and symbol[0] in self._variables:
+                low, high = self._ranges[symbol[0]]
+                tried = self._symbols(lines, positions) | {symbol: low + GRID * (high - low)}
+                best = GRID[_distance(switch, tried).argmin(1)] + self._random.normal(0, GRID[1], len(lines))
+                self._held[symbol][lines] = low + np.clip(best, GRID[1], GRID[-2]) * (high - low)
 
     def _nearest_zero(self, switch: Node) -> tuple[Array, Array]:
         """Each local minimum of |switch| inside a line, as a zero may touch without a change of sign."""
-        size = self._distance(switch, np.arange(LINES), np.tile(GRID, (LINES, 1)))
+        size = _distance(switch, self._symbols(np.arange(LINES), np.tile(GRID, (LINES, 1))))
         padded = np.pad(size, [(0, 0), (1, 1)], constant_values=np.inf)
         lines, columns = np.nonzero((size < padded[:, :-2]) & (size <= padded[:, 2:]))
         places, width = GRID[columns], GRID[1]
         while width > 1e-15:
             near = np.clip(places[:, None] + width * np.linspace(-1, 1, 17), 0, 1)
-            places, width = (
-                near[np.arange(len(near)), self._distance(switch, lines, near).argmin(1)],
-                width / 8,
-            )
+            best = _distance(switch, self._symbols(lines, near)).argmin(1)
+            places, width = near[np.arange(len(near)), best], width / 8
         inside = np.abs(places - 0.5) < 0.5 - 1e-6
         return lines[inside], places[inside]
 

@@ -60,7 +60,9 @@ class _Reading:
 
     @cached_property
     def coefficients(self) -> dict[Symbol, float]:
-        """Medians, so that a coefficient such as 1 / x**2 near 0 can't excuse a residual elsewhere."""
+        if self.requirement.fixed or len(self.slopes) == 1:
+            return {symbol: _rms(slopes) for symbol, slopes in self.slopes.items()}
+        # Medians, so that a coefficient such as 1 / x**2 near 0 can't excuse a residual elsewhere.
         return {symbol: float(np.median(np.abs(slopes))) for symbol, slopes in self.slopes.items()}
 
 
@@ -191,7 +193,8 @@ class ResidualMetric:
                     drive = self._drive(_read(reading.requirement, held), sizes, pending)
                     for name in names:
                         if drive and (own := self._scale(reading, {name: spreads[name]}, {})):
-                            shortfalls[name] = min(shortfalls[name], drive / own)
+                            # A formula may be singular at a constant, which then is no solution.
+                            shortfalls[name] = min(shortfalls[name], drive / own if drive < inf else 1.0)
             name = min(pending, key=shortfalls.__getitem__)
             level = pending.pop(name)
             # Where nothing drives it, a constant solves the problem and is the only size that it has.

@@ -72,10 +72,17 @@ def test_a_derivative_across_a_jump_is_refused(residual, place):
         "diff(u_x / u, x) + diff(log(u), t, t) + diff(u**1.5, x, x)",
         "diff(exp(-5000 / u) * u_x, x)",
         "diff(tanh(u) * u_x, x)",
+        "diff(sqrt((x - 0.5)**2 + (t - 1)**2) * u, x, x)",
     ],
 )
 def test_other_jumps_and_kinks_are_allowed(residual):
     assert load(residual).equation.residuals
+
+
+def test_a_small_inclusion_is_found():
+    ball = "((x - a)**2 + (y - 0.7)**2 + (z - 0.2)**2 - 0.01**2)"
+    with pytest.raises(InputError, match=r"jumps at x = 0\.[34]\d*, y = 0\.[67]\d*, z = 0\.[12]"):
+        load(f"diff((2 + abs({ball}) / {ball}) * u_x, x)", domain={name: [0, 1] for name in "xyz"})
 
 
 def test_a_kink_in_a_transform_counts():

@@ -143,6 +143,29 @@ CASES = {
         ["x"],
         "condition 3 at y = 0.001",
     ),
+    "a wall of two materials, by its flux": (
+        (
+            {"x": [0, 1]},
+            ["q / (0.55 - 0.45 * abs(x - 0.4) / (x - 0.4)) - u_x", "q_x"],
+            [(ENDS, "u - x")],
+            ("u", "q"),
+        ),
+        ["(x + 4.5 * (x - 0.4 + abs(x - 0.4))) / 6.4", "1 / 6.4"],
+        ["x", "1 / 6.4"],
+        "equation 1",
+    ),
+    "a condition on part of a face": (
+        (STRIP, ["u_t - u_xx"], [(ENDS, "u - x"), ({"t": 0}, "(1 + tanh(50 * (x - 0.8))) * (u - x)")]),
+        ["x"],
+        ["x + sin(pi * x) * exp(-pi**2 * t)"],
+        "condition 2 at t = 0",
+    ),
+    "singular at a constant": (
+        ({"x": [0, 1]}, ["u_x - 1e-12 / u_x"], [({"x": 0}, "u - 1")]),
+        [f"1 + 1e-6 * x - {RIPPLE}"],
+        [f"1.001 + 1e-6 * x - {RIPPLE}"],
+        "condition 1 at x = 0",
+    ),
     "unknowns that are flat": (COUETTE, ["y", "0", "1e5"], ["y", "0", "1e5 + y"], "equation 2"),
     "a weak coupling": (
         ({"x": [0, 1]}, ["u_xx + 2 + 1e-9 * v", "v_xx + 12 * u"], [(ENDS, ["u", "v"])], ("u", "v")),
