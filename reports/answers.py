@@ -180,7 +180,8 @@ def _troubles(benchmark: Benchmark, cell: Cell) -> Iterator[tuple[str, str | Non
     if cell.target_met is False:
         metrics = cell.metrics or {}
         reached = listed(f"{name} {metric_value(metrics.get(name))}" for name in benchmark.target or metrics)
-        yield "target missed", f"reached {reached}; the target is {target_in_words(benchmark.target)}"
+        worst = f". The worst residual is that of {cell.worst_residual}" if cell.residuals else ""
+        yield "target missed", f"reached {reached}; the target is {target_in_words(benchmark.target)}{worst}"
     if cell.onnx and cell.onnx.status != "ok":
         error = cell.onnx.max_error and f"off by {number(cell.onnx.max_error)} of the output's scale"
         yield f"export {cell.onnx.status}", cell.onnx.reason or error or None

@@ -61,6 +61,7 @@ def training(benchmark: Benchmark) -> pd.DataFrame:
             "Cell": _marked(group),
             "Seeds": str(len(group.trained)) if len(group.cells) > 1 else None,
             **{name: score(group, name) for name in metrics},
+            "Worst residual": listed(filter(None, (cell.worst_residual for cell in group.trained))) or None,
             "Target": target(group),
             "Time to target": _time_to_target(group),
             "Training time": over_seeds(

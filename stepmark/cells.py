@@ -162,6 +162,7 @@ class CellRun:
                 trained.record.seconds,
                 trained.record.seconds_to_target,
             )
+            cell.residuals = trained.residuals
             cell.target_met = spec.meets_target(trained.metrics) if spec.target else None
             return expected
         return None

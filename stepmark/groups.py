@@ -44,7 +44,9 @@ def is_final(cell: Cell) -> bool:
 
 def _untrained(cell: Cell) -> Cell:
     figures: dict[str, Any] = dict.fromkeys(("metrics", "target_met", "seconds_to_target", "train_seconds"))
-    return replace(cell, **figures, history=[], picture=None, onnx=None, inference=[], weights=None)
+    return replace(
+        cell, **figures, residuals={}, history=[], picture=None, onnx=None, inference=[], weights=None
+    )
 
 
 class Group:

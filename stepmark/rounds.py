@@ -49,7 +49,7 @@ def needs_round(cells: Sequence[Cell], options: Options) -> bool:
         return False
     shared = len(set.intersection(*({each.id for each in cell.rounds} for cell in cells)))
     if options.processes:
-        return shared < options.processes
+        return max(shared, 1) < options.processes  # each cell has had one, if not all together
     if len(cells) == 1:
         return shared < ROUNDS_ALONE and options.seeds < ROUNDS_ALONE
     estimates = (stated_ratio(paired_ratios(*pair)) for pair in combinations(cells, 2))

@@ -158,6 +158,11 @@ class Cell:
         return f"{self.model} [{values}]" if values else self.model
 
     @property
+    def worst_residual(self) -> str | None:
+        """The equation or condition that is met least well."""
+        return max(self.residuals, key=self.residuals.__getitem__, default=None)
+
+    @property
     def has_raw_residual(self) -> bool:
         """Without `residuals`, a `residual` is unscaled and leaves the conditions out."""
         return "residual" in (self.metrics or {}) and not self.residuals

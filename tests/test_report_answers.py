@@ -182,6 +182,12 @@ def test_when_compiling_pays_off(step, start, expected):
     assert list(map(str, model_tables.speed(benchmark).get("Compiling pays off", []))) == expected
 
 
+def test_the_worst_residual_is_named():
+    benchmarks = grouped(trained(mse=1, residuals={"the equation": 1e-8, "condition 1 at x = 0": 0.5}))
+    assert findings(benchmarks)[0].reason.endswith("The worst residual is that of condition 1 at x = 0")
+    assert column(model_tables.training(benchmarks[0]), "Worst residual") == ["condition 1 at x = 0"]
+
+
 def test_seeds_give_a_range_and_say_how_many_reached_the_target():
     [benchmark] = grouped(*(trained(seed=seed, mse=mse) for seed, mse in enumerate([0.02, 0.08, 0.2])))
     table = model_tables.training(benchmark)
