@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 import stepmark
+from stepmark.backends.installed_copies import BuiltParts, find_copies
 
 
 class Redirect:
@@ -51,8 +52,11 @@ def label(path: Path, cwd: Path, trees: tuple[Path, Path] | None) -> str:
 
 
 def use_tree(working_tree: Path, tree: Path) -> None:
+    copies = find_copies(working_tree, tree)
+    sys.meta_path.append(BuiltParts(working_tree, copies))
     # These come first so that an ordinary installation, which is a copy, stands in for neither side.
-    first = [str(folder) for folder in (tree / "src", tree) if folder.is_dir()]
+    folders = dict.fromkeys([tree / "src", tree, *sorted(tree / source.parent for source in copies)])
+    first = [str(folder) for folder in folders if folder.is_dir()]
     inherited = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     if tree != working_tree:
         redirect = Redirect(working_tree, tree)

@@ -18,10 +18,19 @@ from pathlib import Path
 from typing import IO, Any
 
 import pytest
+from _pytest.mark import deselect_by_keyword
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from stepmark.backends import wire
+from stepmark.backends.loaded_files import ImportWatch
 from stepmark.backends.own_code import label, use_tree
+from stepmark.backends.pytest_items import (
+    Trial,
+    admitting_benchmarks,
+    is_marked,
+    may_ask_for_fixture,
+    takes_fixture,
+)
 from stepmark.backends.serving import emit
 
 # Settings in a user's addopts that would turn benchmarks off, move them elsewhere, trace them or save them.
@@ -29,6 +38,7 @@ _OVERRIDES: dict[str, Any] = {
     **dict.fromkeys(["benchmark_skip", "benchmark_disable", "benchmark_autosave", "benchmark_save"], False),
     **dict.fromkeys(["benchmark_json", "benchmark_histogram", "benchmark_compare_fail", "xmlpath"]),
     "benchmark_compare": [],
+    "benchmark_only": False,
     "numprocesses": 0,
     "dist": "no",
     "no_cov": True,
@@ -119,10 +129,14 @@ def _versions() -> dict[str, str]:
 class Host:
     """A pytest plugin."""
 
-    def __init__(self, orders: IO[bytes], trees: tuple[Path, Path] | None) -> None:
+    def __init__(
+        self, orders: IO[bytes], trees: tuple[Path, Path] | None, watch: ImportWatch, has_keyword: bool
+    ) -> None:
         self._orders, self._trees, self._cwd = orders, trees, Path.cwd()
+        self._watch, self._has_keyword = watch, has_keyword
+        self._asked_for: list[pytest.Item] = []
         self._uncollected: dict[str, tuple[str, str]] = {}
-        self._outcomes: list[tuple[str, str]] = []
+        self._trial = Trial("", "")
 
     def _name(self, node: pytest.Item | pytest.Collector) -> str:
         """Its id from the working directory, since pytest's root may differ between the sides."""
@@ -130,6 +144,8 @@ class Host:
 
     def _answer(self, *event: Any) -> Any:
         """Answers the last order, and waits for the next."""
+        if event[0] != "result":
+            emit(("loaded", self._watch.news()))
         emit(event)
         return wire.receive(self._orders)
 
@@ -140,8 +156,26 @@ class Host:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        vars(config.option).update(_OVERRIDES)
+        vars(config.option).update(_OVERRIDES, markexpr=admitting_benchmarks(config.option.markexpr))
         return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None, Any, Any]:
+        collected = list(items)
+        result = yield
+        if self._has_keyword:  # the gate's own -k, which replaces one in addopts
+            deselect_by_keyword(collected, config)
+        self._asked_for = collected
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        value = yield
+        if fixturedef.argname == "benchmark":
+            self._trial.fixture = value
+        return value
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -152,31 +186,38 @@ class Host:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.passed:
-            self._outcomes.append(_outcome(report))
+            self._trial.outcomes.append(_outcome(report))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {
             self._name(item): item
             for item in session.items
-            if "benchmark" in getattr(item, "fixturenames", ())
+            if takes_fixture(item) or is_marked(item) or may_ask_for_fixture(item)
         }
-        plan = [
-            items[name] for name in self._answer("collected", list(items), self._uncollected, _versions())
-        ]
+        benchmarks = [self._name(item) for item in self._asked_for if takes_fixture(item) or is_marked(item)]
+        deselected = [name for name in benchmarks if name not in items]
+        plan = self._answer("collected", list(items), deselected, self._uncollected, _versions())
         order = self._answer("planned")
-        for item, following in zip(plan, [*plan[1:], None], strict=False):
+        for (test, name), (following, _) in zip(plan, [*plan[1:], ("", "")], strict=False):
             if order != "start":
                 break
-            self._outcomes = []
-            item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
-            order = self._answer(*(self._outcomes[0] if self._outcomes else ("passed", "")))
+            item, self._trial = items[test], Trial(test, name)
+            # A test that runs again needs its fixtures torn down first.
+            nextitem = None if following == test else items.get(following)
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+            order = self._answer(*self._trial.outcome(item))
         return True
 
     def serve(self, subject: Subject, rounds: int | None, repeatable: bool) -> Any:
         """Stands in for the fixture's own measuring, until the gate lets the test go on."""
         subject.fixture._make_stats(subject.iterations)
-        method, steps = self._answer("ready", rounds, repeatable)
+        name = self._trial.add_measurement(subject.fixture)
+        if self._trial.timed == self._trial.test:
+            emit(("measured", name))
+        method, steps = (
+            self._answer("ready", rounds, repeatable) if name == self._trial.timed else ("finish", 0)
+        )
         while method != "finish":
             method, steps = self._answer("result", getattr(subject, method)(steps))
         if not subject.fixture.stats.stats.data:
@@ -198,14 +239,15 @@ def _pedantic(fixture: Any, host: Host, target: Any, rounds: int, warmup_rounds:
     return host.serve(subject, rounds, repeatable)
 
 
-def run(arguments: list[str], pipe: Path, trees: tuple[Path, Path] | None) -> int:
+def run(arguments: list[str], pipe: Path, trees: tuple[Path, Path] | None, has_keyword: bool) -> int:
     """`trees` are the working tree and this side's, where the sides are revisions."""
     sys.dont_write_bytecode = True  # the working tree stays as it is
+    watch = ImportWatch()
     sys.path.append(os.getcwd())
     if trees:
         use_tree(*trees)
     with pipe.open("rb") as orders:
-        host = Host(orders, trees)
+        host = Host(orders, trees, watch, has_keyword)
         BenchmarkFixture._raw = partialmethod(_call, host)  # type: ignore[method-assign,assignment]
         BenchmarkFixture._raw_pedantic = partialmethod(_pedantic, host)  # type: ignore[method-assign,assignment]
         return int(pytest.main(arguments, plugins=[host]))

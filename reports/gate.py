@@ -38,6 +38,7 @@ def verdict(benchmark: Benchmark) -> str:
 
 def headline(gate: Gate) -> str:
     counts = Counter(map(verdict, gate.benchmarks))
+    counts.update("not compared" for _ in gate.not_compared)
     return gate.reason or "; ".join(f"{count} {name}" for name, count in counts.items())
 
 
@@ -68,6 +69,7 @@ def _sections(gate: Gate) -> list[tuple[str, list[str]]]:
     differences = [f"{each.subject}: {each.base} → {each.head}" for each in gate.differences]
     sections = [
         *((benchmark.name, remarks(benchmark)) for benchmark in gate.benchmarks),
+        ("Not compared", [f"{name}: {why}" for name, why in gate.not_compared.items()]),
         ("Skipped on both sides", [f"{name}: {why}" for name, why in gate.skipped.items()]),
         ("What differed (base → head)", differences or [IDENTICAL] * bool(gate.benchmarks)),
     ]
@@ -109,6 +111,8 @@ def junit(gate: Gate) -> str:
     kinds = {ExitCode.OK: None, ExitCode.CHECK_FAILED: "failure"}
     for benchmark in gate.benchmarks:
         add(benchmark.name, kinds.get(benchmark.exit_code, "error"), time_line(benchmark), remarks(benchmark))
+    for name, why in gate.not_compared.items():
+        add(name, "error", f"not compared: {why}", [])
     for name, why in gate.skipped.items():
         add(name, "skipped", why, [])
     if gate.reason:

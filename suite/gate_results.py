@@ -52,6 +52,15 @@ class Difference:
 
 
 @dataclass
+class Origin:
+    """The file that each side loaded a module under test from, if it did."""
+
+    module: str
+    base: str | None
+    head: str | None
+
+
+@dataclass
 class Benchmark:
     name: str
     verdict: Verdict = "inconclusive"
@@ -97,16 +106,27 @@ class Gate:
     command: list[str] = field(default_factory=list)
     created: str = ""
     seconds: float = 0.0
+    not_compared: dict[str, str] = field(default_factory=dict)  # benchmarks that the gate can't time, and why
+    origins: list[Origin] = field(default_factory=list)
 
     def end(self, code: ExitCode, reason: str | None = None) -> None:
         self.verdict, self.exit_code, self.reason = _OVERALL.get(code, "error"), code, reason
 
     def conclude(self) -> None:
         code = worst(benchmark.exit_code for benchmark in self.benchmarks)
-        if code == ExitCode.OK and all(benchmark.verdict == "new" for benchmark in self.benchmarks):
+        if self.not_compared:
+            self.end(worst([code, ExitCode.NO_VERDICT]))
+        elif code == ExitCode.OK and all(benchmark.verdict == "new" for benchmark in self.benchmarks):
             self.end(ExitCode.NO_VERDICT, "The base has none of these benchmarks, so nothing was compared.")
         else:
             self.end(code)
+
+    def withhold(self, reason: str) -> None:
+        """Ends with no verdict on any time, since the sides did not run the code that they stand for."""
+        for benchmark in self.benchmarks:
+            if benchmark.verdict in ("same", "slower", "faster", "inconclusive"):
+                benchmark.verdict, benchmark.ratio, benchmark.interval = "inconclusive", None, None
+        self.end(worst([ExitCode.NO_VERDICT, *(each.exit_code for each in self.benchmarks)]), reason)
 
     def note_differences(self, base: Mapping[str, object], head: Mapping[str, object]) -> None:
         """Notes the facts that both sides have, and that differ."""

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from test_report_page import OVERFLOW, browser  # noqa: F401
 
 from stepmark.reports.gate import write_gate
-from stepmark.suite.gate_results import Benchmark, Difference, Finding, Gate, Growth
+from stepmark.suite.gate_results import Benchmark, Difference, Finding, Gate, Growth, Origin
 from stepmark.suite.verdicts import Pair
 
 NAME = "=测试|<b>&amp;</b>*x*[a](b)]]>" + "w" * 80
@@ -27,6 +27,7 @@ def folder(tmp_path):
         Benchmark("added", "new"),
     ]
     gate = Gate(benchmarks=benchmarks, skipped={NAME: NAME}, differences=[Difference(NAME, NAME, "b")])
+    gate.not_compared, gate.origins = {NAME: NAME}, [Origin(NAME, NAME, None)]
     gate.conclude()
     write_gate(gate, tmp_path)
     return tmp_path
@@ -40,7 +41,7 @@ def test_json(folder):
 
 def test_junit(folder):
     suite = ElementTree.parse(folder / "gate.xml").find("testsuite")
-    assert [suite.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["6", "2", "2", "1"]
+    assert [suite.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["7", "2", "3", "1"]
     assert suite[0].get("name") == NAME
     assert suite[1].find("error").text.startswith(NAME)
 
@@ -65,4 +66,6 @@ def test_page(folder, browser):  # noqa: F811
         assert page.evaluate(OVERFLOW) == 0
         assert page.locator(".answer strong").inner_text() == "Error"
         assert page.locator("h3").all_inner_texts()[:3] == ["crashed", "noisy", NAME]
+        assert "Not compared" in page.locator("h2").all_inner_texts()
+        assert page.locator("details td").all_text_contents() == [NAME, NAME, "not loaded"]
         assert [event.url for event in events] == [address]

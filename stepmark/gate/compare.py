@@ -91,7 +91,7 @@ def _prepared(request: Request, gate: Gate) -> Iterator[tuple[Sampler, SpecSuite
 
 
 def _refuse_if_empty(gate: Gate) -> None:
-    if not gate.benchmarks:
+    if not gate.benchmarks and not gate.not_compared:
         skipped = [f"; {name} is skipped: {why}" for name, why in gate.skipped.items()]
         raise InputError("the selection holds no benchmark that can run" + "".join(skipped[:3]))
 
@@ -102,6 +102,9 @@ def compare(request: Request, gate: Gate, say: Say) -> None:
         return
     with _prepared(request, gate) as (sampler, specs):
         sampler.run(request.budget, lambda pairs, unclear: say(f"pair {pairs}: {len(unclear)} to be decided"))
+        if sampler.doubt:
+            gate.withhold(sampler.doubt)
+            return
         if specs:
             specs.review(gate)
         _refuse_if_empty(gate)
@@ -138,7 +141,7 @@ def calibrate(request: Request, gate: Gate, say: Say) -> calibration.Calibration
             durations.append(monotonic() - start)
             say(f"pair {pairs} of {calibration.PAIRS}")
             _refuse_if_empty(gate)
-            if any(benchmark.verdict != "inconclusive" for benchmark in gate.benchmarks):
+            if gate.not_compared or any(benchmark.verdict != "inconclusive" for benchmark in gate.benchmarks):
                 gate.conclude()
                 return None
         sampler.judge()

@@ -7,6 +7,15 @@ from typing import Protocol
 
 from stepmark.gate.sides import Side
 from stepmark.gate.turns import Player
+from stepmark.suite.errors import Unsupported
+
+
+class NotComparable(Unsupported):
+    """A benchmark that the gate can't time. The run then has no verdict."""
+
+
+class NotABenchmark(Unsupported):
+    """A test that might have asked for the fixture, and failed or was skipped without doing so."""
 
 
 class Host(Protocol):
@@ -18,7 +27,7 @@ class Host(Protocol):
     def alive(self) -> bool: ...
 
     def collect(self) -> list[str]:
-        """The names of its benchmarks."""
+        """The names of its benchmarks. Running them may show more, which a later call includes."""
 
     def plan(self, names: Sequence[str]) -> None:
         """Announces the order in which `open` will be called, which includes names that it lacks."""

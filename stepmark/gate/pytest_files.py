@@ -16,12 +16,16 @@ from typing import Any
 from stepmark.backends import wire
 from stepmark.backends.own_code import label
 from stepmark.backends.worker import WorkerError, WorkerTimeout
+from stepmark.gate.hosts import NotABenchmark, NotComparable
 from stepmark.gate.scheduler import make_freezable
 from stepmark.gate.sides import Side
 from stepmark.gate.turns import Player
 from stepmark.suite.errors import InputError, Unsupported
 
 _TEARDOWN_SECONDS = 60
+_DESELECTED = (
+    "pytest's settings or a conftest.py deselect it; select it with PYTEST_ADDOPTS, or leave it out with -k"
+)
 
 
 def is_pytest_target(target: str) -> bool:
@@ -31,7 +35,7 @@ def is_pytest_target(target: str) -> bool:
 
 
 def _within(name: str, node: str) -> bool:
-    return node in (".", name) or name.startswith((f"{node}::", f"{node}[", f"{node}/"))
+    return node in (".", name) or name.startswith((f"{node}::", f"{node}[", f"{node} [", f"{node}/"))
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class PytestHost:
         self._files, self._side = files, side
         self._python = side.python or sys.executable
         self._names: list[str] = []
+        self._measured: list[str] = []  # what the tests that have run asked to be timed
         self._uncollected: dict[str, tuple[str, str]] = {}
         self._in_test = False
         self._events: SimpleQueue[Any] = SimpleQueue()
@@ -69,7 +74,7 @@ class PytestHost:
         # Opened for reading too, so that neither end has to wait for the other.
         self._orders = os.fdopen(os.open(self._pipe, os.O_RDWR), "wb")
         self._worker = side.worker(self._python, environment)
-        self._running = False
+        self._started = self._running = False
 
     @property
     def alive(self) -> bool:
@@ -78,18 +83,28 @@ class PytestHost:
     def _run(self, paths: list[str]) -> None:
         scratch = self._scratch.name
         arguments = [*paths, f"--basetemp={scratch}/tmp", "-o", f"cache_dir={scratch}/cache"]
+        # The worker imports plugins before pytest does, which `filterwarnings = error` must not punish.
+        arguments += ["-W", "ignore:Module already imported:pytest.PytestAssertRewriteWarning"]
         arguments += ["-k", self._files.keyword] if self._files.keyword else []
         try:
             make_freezable(self._worker)
             code = self._worker.call(
                 "stepmark.backends.pytest_host:run",
-                *(arguments, self._pipe, self._side.trees),
-                on_event=self._events.put,
+                *(arguments, self._pipe, self._side.trees, bool(self._files.keyword)),
+                on_event=self._on_event,
             )
             last_words = self._worker.log.read_text(errors="replace").split()[-60:]
             self._events.put(WorkerError(f"pytest ended with code {code}: {' '.join(last_words)}"))
         except (WorkerError, InputError, Unsupported, OSError) as error:
             self._events.put(WorkerError(error))
+
+    def _on_event(self, event: Any) -> None:
+        if event[0] == "loaded":
+            self._side.loaded.update(event[1])
+        elif event[0] == "measured":
+            self._measured.append(event[1])
+        else:
+            self._events.put(event)
 
     def _receive(self, timeout: float | None) -> Any:
         try:
@@ -111,36 +126,51 @@ class PytestHost:
         return content
 
     def collect(self) -> list[str]:
+        if not self._started:
+            self._started = True
+            self._start()
+        return [*self._names, *self._measured, *self._uncollected]
+
+    def _start(self) -> None:
         # Nodes are picked here, since pytest gives up if one that it is asked for is on the other side only.
         parts = [target.partition("::") for target in self._files.targets]
         located = [(self._side.locate(path), colons + node) for path, colons, node in parts]
         nodes = [label(path, self._side.cwd, self._side.trees) + node for path, node in located]
         if not (paths := [str(path) for path, _ in located if path.exists()]):
-            return []
+            return
         self._running = True
         threading.Thread(target=self._run, args=(list(dict.fromkeys(paths)),), daemon=True).start()
         try:
-            _, names, self._uncollected, self.versions = self._receive(self._files.timeout)
+            _, names, deselected, self._uncollected, self.versions = self._receive(self._files.timeout)
         except WorkerError as error:
             if str(error).startswith("ModuleNotFoundError: No module named 'pytest"):
                 raise InputError(f"{self._python}: install pytest and pytest-benchmark") from error
             raise
-        self._names = [name for name in names if any(_within(name, node) for node in nodes)]
-        return [*self._names, *self._uncollected]
+        self._names, deselected = (
+            [name for name in each if any(_within(name, node) for node in nodes)]
+            for each in (names, deselected)
+        )
+        self._uncollected |= dict.fromkeys(deselected, ("not comparable", _DESELECTED))
+
+    def _test_of(self, name: str) -> str | None:
+        """A test's further measurements are named `TEST [MEASUREMENT]`."""
+        if name in self._names:
+            return name
+        return next((test for test in self._names if name.startswith(f"{test} [")), None)
 
     def plan(self, names: Sequence[str]) -> None:
         if self._running:
-            self._ask([name for name in names if name in self._names])
+            self._ask([(test, name) for name in names if (test := self._test_of(name))])
 
     def open(self, name: str) -> Player | None:
-        if name not in self._names:
+        if not self._test_of(name):
             for node, outcome in self._uncollected.items():
                 if _within(name, node):
                     _raise_unless_passed(*outcome)
             return None
         facts = self._ask("start")
         if not self._in_test:
-            raise Unsupported("the test never calls its benchmark fixture")
+            return None
         return Player(self._side.name, self._worker.pid, self, self._files.timeout, *facts)
 
     def call(self, method: str, /, *arguments: Any, timeout: float | None) -> Any:
@@ -168,3 +198,7 @@ def _raise_unless_passed(outcome: str, reason: Any = None) -> None:
         raise WorkerError(reason)
     if outcome == "skipped":
         raise Unsupported(reason)
+    if outcome == "not comparable":
+        raise NotComparable(reason)
+    if outcome == "not a benchmark":
+        raise NotABenchmark(reason)

@@ -12,7 +12,8 @@ from statistics import geometric_mean
 from time import monotonic
 
 from stepmark.backends.worker import WorkerError
-from stepmark.gate.hosts import Group, Host
+from stepmark.gate.hosts import Group, Host, NotABenchmark, NotComparable
+from stepmark.gate.origins import Origins
 from stepmark.gate.sides import Side
 from stepmark.gate.thresholds import Thresholds
 from stepmark.gate.turns import Player, blaming, profile_pair, time_pair
@@ -80,9 +81,12 @@ class Sampler:
         self._gate, self._sides, self._groups, self._thresholds = gate, sides, groups, thresholds
         self._members: dict[int, list[Benchmark]] = {}  # by the position of their group
         self._exact: set[str] = set()  # tests that may take only the rounds that they ask for
+        self._found_by_running: set[str] = set()  # tests' further measurements
         self._min_time = min_time
         self._starting: dict[int, float] = {}  # the seconds of each group's last pair that were not timing
         self._timing = 0.0  # the seconds of all timing so far
+        self._origins = Origins(*sides)
+        self.doubt: str | None = None  # why the sides did not run the code that they stand for
 
     def sweep(self) -> None:
         """Adds one pair to every benchmark that has no verdict yet."""
@@ -115,7 +119,11 @@ class Sampler:
         while True:
             self.sweep()
             pairs += 1
-            self._thresholds.check_used([each.name for each in self._gate.benchmarks] + [*self._gate.skipped])
+            untimed = [*self._gate.skipped, *self._gate.not_compared]
+            self._thresholds.check_used([each.name for each in self._gate.benchmarks] + untimed)
+            self._gate.origins, self.doubt = self._origins.review()
+            if self.doubt:
+                return
             unclear = self.judge()
             on_pair(pairs, unclear)
             affordable = affordable_pairs(budget, (monotonic() - start) / pairs)
@@ -163,13 +171,19 @@ class Sampler:
                     if not all(host.alive for host in hosts):
                         break
                 self._gate.note_differences(*(host.versions for host in hosts))
+                if verdict == "inconclusive":
+                    found = self._enrol(members, [name for host in hosts[::-1] for name in host.collect()])
+                    self._found_by_running.update(each.name for each in found)
+                    todo += found
 
     def _enrol(self, members: list[Benchmark], names: Sequence[str]) -> list[Benchmark]:
         # A file that one side can't collect stands for its tests only where the other side names none.
         files = {name.partition("::")[0] for name in names if "::" in name}
-        members += [self._thresholds.benchmark(name) for name in dict.fromkeys(names) if name not in files]
-        self._gate.benchmarks += members
-        return list(members)
+        known = files | {each.name for each in members}
+        added = [self._thresholds.benchmark(name) for name in dict.fromkeys(names) if name not in known]
+        members += added
+        self._gate.benchmarks += added
+        return added
 
     def _play(
         self, benchmark: Benchmark, hosts: Sequence[Host], pool: ThreadPoolExecutor | None, action: Action
@@ -209,7 +223,16 @@ class Sampler:
         else:
             benchmark.verdict = "missing"  # keeps it out of later pairs
             self._gate.benchmarks.remove(benchmark)
-            self._gate.skipped[benchmark.name] = str(head or base)
+            self._note_untimed(benchmark.name, [why for why in (head, base) if why])
+
+    def _note_untimed(self, name: str, reasons: Sequence[object]) -> None:
+        """Only a test that turned out to measure nothing goes unlisted."""
+        if refusals := [why for why in reasons if isinstance(why, NotComparable)]:
+            self._gate.not_compared[name] = str(refusals[0])
+        elif name in self._found_by_running:
+            self._gate.not_compared[name] = "the test did not measure it again; give it a name that stays"
+        elif skips := [why for why in reasons if not isinstance(why, NotABenchmark)]:
+            self._gate.skipped[name] = str(skips[0])
 
 
 def _profile(benchmark: Benchmark, players: Sequence[Player]) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from stepmark.backends.loaded_files import Loaded
 from stepmark.backends.worker import PACKAGE, Worker
 from stepmark.suite.errors import InputError
 from stepmark.suite.gate_results import Gate
@@ -28,6 +29,7 @@ class Side:
     package: Path = OWN_PACKAGE  # the stepmark that its workers run
     revision: str = ""
     trees: tuple[Path, Path] | None = None  # the working tree and this side's, where the sides are revisions
+    loaded: Loaded = field(default_factory=Loaded, init=False, compare=False)  # by its workers, so far
 
     def locate(self, path: str | Path) -> Path:
         """This side's counterpart of a path that the user gave."""
