@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stepmark.backends import launch
-from stepmark.backends.worker import Worker
+from stepmark.backends.worker import Remote, Worker
 from stepmark.gate.checks import benchmark_name
 from stepmark.gate.scheduler import make_freezable
-from stepmark.gate.sides import Side
+from stepmark.gate.sides import OWN_PACKAGE, Side
 from stepmark.gate.turns import Player
 from stepmark.options import Options
 from stepmark.selection import asked_slots
@@ -85,6 +85,7 @@ class SessionHost:
         self.versions: dict[str, str] = {}
         self._entries, self._side, self._timeout = entries, side, options.timeout or SILENCE_SECONDS
         self._worker: Worker | None = None
+        self._imports: Remote | None = None
         if first := next(iter(entries.values()), None):
             python = side.python or options.python(first.setup.backend)
             self._worker = Worker(
@@ -102,6 +103,8 @@ class SessionHost:
         if self._worker:
             make_freezable(self._worker)
             if self._side.trees:  # a backend may come from the user's repository
+                if self._side.package == OWN_PACKAGE:  # or else stepmark itself is under test
+                    self._imports = self._worker.create("stepmark.backends.loaded_files:ImportWatch")
                 self._worker.call("stepmark.backends.own_code:use_tree", *self._side.trees)
 
     def open(self, name: str) -> Player | None:
@@ -109,6 +112,8 @@ class SessionHost:
             return None
         session = launch.open_session(self._worker, entry.problem, entry.setup, self._timeout)
         facts = session.call("warm_up", timeout=self._timeout)
+        if self._imports:
+            self._side.loaded.update(self._imports.call("news"))
         choices = {"threads": entry.setup.threads, **facts.choices}
         self.versions |= facts.versions | {f"{name}, {key}": str(value) for key, value in choices.items()}
         return Player(
