@@ -2,9 +2,8 @@
 
 import os
 import platform
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
@@ -17,9 +16,9 @@ from stepmark.backends.serving import emit
 from stepmark.suite import machine, parity, timing
 from stepmark.suite.adapter import Runtime, Setup
 from stepmark.suite.errors import NotInstalled
+from stepmark.suite.inference import time_forward_pass
 from stepmark.suite.pictures import picture
 from stepmark.suite.problem import Problem
-from stepmark.suite.programs import model_program
 from stepmark.suite.results import Check, Choices, Inference, Progress
 from stepmark.suite.scoring import Scorer
 from stepmark.suite.spec import Array, Arrays
@@ -142,8 +141,4 @@ class Session:
         return picture(self._problem, self._scorer.predict, weights)
 
     def time_inference(self, weights: Arrays, batches: list[Array]) -> list[Inference]:
-        forward: Callable[[Array], Any] = self._runtime.evaluator(model_program(self._problem), weights)
-        backend_name, device = self._setup.backend, self._setup.device
-        return [
-            Inference(backend_name, device, len(x), timing.latencies(partial(forward, x))) for x in batches
-        ]
+        return time_forward_pass(self._runtime, self._setup, self._problem, weights, batches)

@@ -45,6 +45,8 @@ _PARITY_TYPES = {
 _INFERENCE_TYPES = {
     "runtime": "string",
     "provider": "string",
+    "form": "string",
+    "threads": "Int64",
     "batch": "int64",
     "calls": "int64",
     **dict.fromkeys(["median_seconds", "p99_seconds", "rows_per_second"], "float64"),

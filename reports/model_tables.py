@@ -102,13 +102,18 @@ def inference(benchmark: Benchmark) -> pd.DataFrame:
     rows: list[Row] = []
     for group in benchmark.groups:
         timings = [(cell, timing) for cell in group.cells for timing in cell.inference if timing.seconds]
-        by_runtime = grouped(timings, lambda pair: (pair[1].runtime, pair[1].provider, pair[0].machine))
-        for (runtime, provider, machine), found in by_runtime.items():
+        by_runtime = grouped(
+            timings,
+            lambda pair: (pair[1].runtime, pair[1].provider, pair[1].form, pair[1].threads, pair[0].machine),
+        )
+        for (runtime, provider, form, threads, machine), found in by_runtime.items():
             is_wrong = runtime != group.backend and any(c.onnx and c.onnx.status != "ok" for c, _ in found)
             row: dict[str, Entry | str | None] = {
                 "Trained by": _marked(group),
                 "Runtime": Entry(runtime, "the export is wrong", "bad") if is_wrong else runtime,
+                "Form": form or "not recorded",
                 "Ran on": Entry(provider, machine if several_machines else ""),
+                "Threads": str(threads or "not recorded"),
             }
             for batch in batches:
                 seconds = [s for _, timing in found if timing.batch == batch for s in timing.seconds]

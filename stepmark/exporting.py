@@ -5,19 +5,22 @@ from pathlib import Path
 
 import numpy as np
 
+from stepmark.backends.registry import REFERENCE_BACKEND
 from stepmark.backends.worker import WorkerError, cause_of
 from stepmark.services import Service, Services
 from stepmark.suite.equations import check_differentiable
-from stepmark.suite.errors import InputError, Unsupported, at
-from stepmark.suite.exports import Expectation, expectation, sample_inputs
+from stepmark.suite.errors import InputError, NotInstalled, Unsupported, at
+from stepmark.suite.exports import Expectation, expectation, float64_ends, sample_inputs
 from stepmark.suite.files import replacing
 from stepmark.suite.formula import summands
 from stepmark.suite.parsing import Scope
 from stepmark.suite.problem import Problem
+from stepmark.suite.programs import unknown_formulas
 from stepmark.suite.results import Onnx
-from stepmark.suite.spec import Formula, Samples, Spec, StoredData
+from stepmark.suite.spec import Array, Arrays, Formula, Samples, Spec, StoredData
 
 _EXPORTER = "stepmark.backends.exporter"
+_ROUNDING = "stepmark.backends.pytorch.export_rounding"
 RUNNING = "stepmark.backends.onnx.running"
 
 
@@ -56,20 +59,44 @@ def expected_outputs(
     """Derivatives are held against float64 autograd; everything else against the framework that exports."""
     x, framework, bare = sample_inputs(problem), services.framework(backend), without_data(problem)
     if not formulas:
-        return expectation(
-            problem, x, framework.call(f"{_EXPORTER}:outputs", framework.setup, bare, None, x)["y"]
-        )
+        return expectation(problem, x, framework.call(f"{_EXPORTER}:prediction", framework.setup, bare, x))
     terms = {
         (name, term): term for name in formulas for term in summands(formulas[name]) if term[0] != "number"
     }
     wanted = dict([*formulas.items(), *terms.items()])
     try:
         values = services.reference("formulas", bare, wanted, x)
-    except Unsupported:
-        values = framework.call(f"{_EXPORTER}:outputs", framework.setup, bare, wanted, x)
+    except NotInstalled:
+        values = framework.call(f"{_EXPORTER}:formula_outputs", framework.setup, bare, wanted, x)
     # A residual is a small difference of large terms, so its scale is that of the largest.
     scales = {name: max(np.abs(values[key]).max() for key in terms if key[0] == name) for name in formulas}
     return Expectation(x, {name: values[name] for name in formulas}, scales)
+
+
+def _rounding(
+    services: Services,
+    backend: str,
+    problem: Problem,
+    formulas: dict[str, Formula] | None,
+    expected: Expectation,
+) -> Arrays:
+    """How far rounding can move each column of each output, in the user's units."""
+    equation, reference = problem.spec.equation, services.framework(REFERENCE_BACKEND)
+    arguments = (problem, formulas or (equation and unknown_formulas(equation)), expected.x)
+    try:
+        reference.call("stepmark.backends.session:start", reference.setup)
+    except NotInstalled:
+        framework = services.framework(backend)
+        columns: Array = framework.call(f"{_EXPORTER}:column_rounding", framework.setup, *arguments)
+    else:
+        columns = reference.call(f"{_ROUNDING}:column_rounding", *arguments)
+    if formulas:
+        return dict(zip(formulas, columns, strict=True))
+    if scaling := problem.output_scaling:
+        # Adding the mean rounds once more, in the file and in what it is held against.
+        largest = np.abs(expected.outputs["y"]).max(0).astype(scaling.mean.dtype)
+        columns = columns * scaling.deviation + 2 * np.spacing(largest)
+    return {"y": columns}
 
 
 def export(
@@ -91,7 +118,10 @@ def export(
             stand_ins = framework.call(
                 f"{_EXPORTER}:export", framework.setup, problem, formulas, expected.x, draft
             )
-            record: Onnx = runner.call(f"{RUNNING}:finish", draft, stand_ins, expected, runner.setup)
+            expected = replace(expected, rounding=_rounding(services, backend, problem, formulas, expected))
+            record: Onnx = runner.call(
+                f"{RUNNING}:finish", draft, stand_ins, expected, runner.setup, float64_ends(problem)
+            )
             if record.status == "mismatch":
                 x = expected.x[:7]
                 layers = framework.call(f"{_EXPORTER}:layer_outputs", framework.setup, problem, x)

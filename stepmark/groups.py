@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from stepmark import exporting
 from stepmark.backends.launch import choose_threads
-from stepmark.backends.worker import WorkerError
+from stepmark.backends.worker import WorkerError, cause_of
 from stepmark.cells import CellRun
 from stepmark.checking import Judge
 from stepmark.folders import cell_file
@@ -199,7 +199,8 @@ class Group:
         for (cell, _), record in zip(self._exports, records, strict=True):
             cell.onnx = record
             if record.status == "ok" and self._services.options.inference:
-                runner, batches = self._runner(cell), inference_batches(sample_inputs(self._problem))
+                trained = with_weights(self._problem, self._folder / str(cell.weights))
+                runner, batches = self._runner(cell), inference_batches(sample_inputs(trained))
                 path = (self._folder / str(record.path)).absolute()
                 try:
                     cell.inference += runner.call(
@@ -207,6 +208,7 @@ class Group:
                     )
                 except (WorkerError, Unsupported) as error:
                     record.status, record.reason = "failed", f"while timing inference: {error}"
+                    record.cause = cause_of(error)
             self._keep(cell)
             self._listener.exported(cell)
         with suppress(OSError):

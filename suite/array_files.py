@@ -10,6 +10,7 @@ import numpy as np
 
 from stepmark.suite.class_labels import number_labels
 from stepmark.suite.errors import InputError, nearest
+from stepmark.suite.scaling import input_type
 from stepmark.suite.spec import Array, Arrays, Samples, StoredData
 from stepmark.suite.table_cells import FLOAT32_MAX, Names
 from stepmark.suite.table_rows import MAX_VALUES
@@ -31,6 +32,10 @@ def load_arrays(
         raise InputError(f"{path}: has only one of x_test and y_test; give both or neither")
     parts = ("", "_test") if "x_test" in arrays else ("",)
     xs = [_inputs(path, f"x{part}", arrays[f"x{part}"]) for part in parts]
+    if xs[0].ndim > 2:
+        # Images are large, so they stay float64 only where float32 would lose a channel.
+        dtype = input_type(xs[0])
+        xs = [x if x.dtype == np.uint8 else x.astype(dtype, copy=False) for x in xs]
     if classes is None:
         ys = [_columns(path, f"y{part}", arrays[f"y{part}"]) for part in parts]
         output_names = _column_names(path, "targets", targets, "y", ys[0].shape[1])
@@ -156,7 +161,14 @@ def _inputs(path: Path, name: str, array: Array) -> Array:
         height, width, colours = array.shape[1:]
         if min(height, width) > 4 and (colours == 3 or (colours == 1 and height == width)):
             raise InputError(f"{shape}, with the channels last; save {name}.transpose(0, 3, 1, 2)")
-    images = _numbers(path, name, array, np.uint8 if _is_byte_images(array) else np.float32)
+    dtype = (
+        np.uint8
+        if _is_byte_images(array)
+        else np.float32
+        if np.can_cast(array.dtype, np.float32)
+        else np.float64
+    )
+    images = _numbers(path, name, array, dtype)
     return images[:, None] if images.ndim == 3 else images
 
 

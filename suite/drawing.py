@@ -5,7 +5,8 @@ import warnings
 import numpy as np
 
 from stepmark.suite.formula import evaluate_columns
-from stepmark.suite.problem import Problem, Scaling, generator
+from stepmark.suite.problem import Problem, generator
+from stepmark.suite.scaling import fit_scaling, input_type, output_type
 from stepmark.suite.spec import Array, Distribution, Equation, FormulaData, Samples, Spec, StoredData, Term
 from stepmark.suite.weights import initial_weights, sample
 
@@ -24,20 +25,10 @@ def draw(spec: Spec, seed: int) -> Problem:
     problem = Problem(spec, seed, initial_weights(spec.network, generator(seed, "weights")), train, test)
     if not spec.standardize:
         return problem
-    output_scaling = None if spec.loss == "cross_entropy" else _scaling(train.y)
-    return Problem(
-        spec, seed, problem.weights, train, test, _scaling(problem.inputs(train.x)), output_scaling
-    )
-
-
-def _scaling(values: Array) -> Scaling:
-    """By column, or for images by channel. In float32, as the exported file will hold it."""
-    axes = (0, *range(2, values.ndim))
-    mean, deviation = (
-        f(values, axes, np.float64, keepdims=True).astype(np.float32) for f in (np.mean, np.std)
-    )
-    varies = values.max(axes, keepdims=True) > values.min(axes, keepdims=True)
-    return Scaling(np.asarray(mean), np.where(varies & (deviation > 0), deviation, np.float32(1)))
+    dtype = input_type(train.x)
+    input_scaling = fit_scaling(problem.inputs(train.x, dtype), dtype)
+    output_scaling = None if spec.loss == "cross_entropy" else fit_scaling(train.y, output_type(train.y))
+    return Problem(spec, seed, problem.weights, train, test, input_scaling, output_scaling)
 
 
 def _split(data: StoredData, seed: int) -> tuple[Samples, Samples]:
@@ -57,7 +48,8 @@ def _formula_samples(data: FormulaData, random: np.random.Generator, fresh: bool
         column = sample(source, (count,), random)
         # Two even columns in the same order would lie on one line.
         columns.append(random.permutation(column) if columns and source.kind == "even" else column)
-    x = np.stack(columns, axis=1).astype(np.float32)
+    x = np.stack(columns, axis=1)
+    x = x.astype(input_type(x))
     y = evaluate_columns(list(data.outputs.values()), list(data.inputs), x)
     return Samples(x, y + sample(data.noise, y.shape, random) if data.noise else y)
 

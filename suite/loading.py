@@ -13,10 +13,13 @@ from pydantic import ValidationError
 from stepmark.suite import equations, networks, spec_files, stages
 from stepmark.suite.errors import InputError, at, nearest
 from stepmark.suite.parsing import Scope
+from stepmark.suite.scaling import float32_errors
 from stepmark.suite.schema import FormulaDataTable, ModelTable, SpecFile, StoredDataTable
-from stepmark.suite.spec import LAYER_TYPES, Equation, FormulaData, Network, Shape, Spec, StoredData
+from stepmark.suite.spec import LAYER_TYPES, Array, Equation, FormulaData, Network, Shape, Spec, StoredData
 
 Data = FormulaData | StoredData | Equation
+# Without `standardize`, a column is refused if float32 moves it by more than this share of its deviation.
+LOST_SHARE = 0.01
 
 
 def load_specs(
@@ -159,6 +162,8 @@ def _formula_data(table: FormulaDataTable) -> FormulaData:
         with at(f"data.inputs.{name}"):
             inputs[name] = networks.distribution(choice)
     box = tuple((-5 * d.scale, 5 * d.scale) if d.kind == "normal" else d.bounds for d in inputs.values())
+    if not table.standardize:
+        _refuse_lost_columns(equations.probe_points(box), tuple(inputs))
     for name, text in table.outputs.items():
         with at(f"data.outputs.{name}"):
             outputs[name] = Scope(tuple(inputs)).parse(text)
@@ -174,7 +179,9 @@ def _stored_data(table: StoredDataTable, model: ModelTable, loss: str, data_dir:
     if table.dataset is not None:
         from stepmark.suite.datasets import load_dataset
 
-        for key in sorted({"inputs", "targets", "decimal", "test_fraction"} & table.model_fields_set):
+        for key in sorted(
+            {"inputs", "exclude", "targets", "decimal", "test_fraction"} & table.model_fields_set
+        ):
             raise InputError(f"data.{key}: has no meaning for a named data set")
         if loss != "cross_entropy":
             raise InputError(f"loss: {table.dataset} has class labels, so use 'cross_entropy'")
@@ -183,6 +190,10 @@ def _stored_data(table: StoredDataTable, model: ModelTable, loss: str, data_dir:
     else:
         from stepmark.suite.tables import load_file
 
+        if table.inputs and table.exclude:
+            raise InputError(
+                "data.exclude: `inputs` already leaves the other columns out; give one of the two"
+            )
         widths = model.mlp or [layer.out for layer in model.layers or () if hasattr(layer, "out")]
         classes = widths[-1] if loss == "cross_entropy" and widths else None
         with at("data.file"):
@@ -192,13 +203,28 @@ def _stored_data(table: StoredDataTable, model: ModelTable, loss: str, data_dir:
                 inputs=table.inputs,
                 classes=classes,
                 decimal=table.decimal,
+                exclude=table.exclude or (),
             )
         if data.test and "test_fraction" in table.model_fields_set:
             raise InputError("data.test_fraction: the file has test arrays of its own")
     data = replace(data, test_fraction=table.test_fraction, pad=table.pad, channels=table.channels)
     if data.training_rows < 2:
         raise InputError(f"data: {len(data.train.x)} rows leave too few to train on after the test split")
+    if not table.standardize:
+        _refuse_lost_columns(data.train.x, data.input_names)
+        if loss != "cross_entropy":
+            _refuse_lost_columns(data.train.y, data.output_names)
     return data
+
+
+def _refuse_lost_columns(values: Array, names: Sequence[str]) -> None:
+    errors = float32_errors(values)
+    if errors[worst := errors.argmax()] > LOST_SHARE:
+        column = f"the column {names[worst]!r}" if names else f"channel {worst + 1}"
+        raise InputError(
+            f"data: float32 can't hold {column}, whose values it would move by up to {errors[worst]:.0%} of "
+            "their deviation; set standardize = true, which scales it in float64 first"
+        )
 
 
 def _check_outputs(network: Network, data: Data, loss: str) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from base64 import b64encode
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,12 @@ def _numbers(values: Array, digits: int = 7) -> list[float | None]:
     return [float(f"{value:.{digits}g}") if np.isfinite(value) else None for value in np.ravel(values)]
 
 
+def _digits(problem: Problem) -> int:
+    """Enough to keep apart the values of a column that float32 would lose."""
+    scalings = (problem.input_scaling, problem.output_scaling)
+    return 16 if any(scaling and scaling.is_float64 for scaling in scalings) else 7
+
+
 def _spread(count: int, most: int) -> Array:
     """At most `most` evenly spaced indices, with the first and the last."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
@@ -74,14 +81,14 @@ def _fit(problem: Problem, predict: Callable[[Array], Array]) -> dict[str, Any]:
     x, true = problem.test.x[rows], problem.test.y[rows].reshape(len(rows), -1)
     is_curve = x.shape[1:] == (1,)
     at = np.linspace(x.min(), x.max(), POINTS)[:, None] if is_curve else x
-    predicted = predict(at)
+    predicted, numbers = predict(at), partial(_numbers, digits=_digits(problem))
     panels = [
-        {"name": name, "true": _numbers(true[:, i]), "predicted": _numbers(predicted[:, i])}
+        {"name": name, "true": numbers(true[:, i]), "predicted": numbers(predicted[:, i])}
         for i, name in enumerate(outputs[:MAX_OUTPUTS])
     ]
     shared = {"outputs": panels, "output_count": len(outputs)}
     if is_curve:
-        return {"kind": "curve", "input": inputs[0], "x": _numbers(x), "curve_x": _numbers(at), **shared}
+        return {"kind": "curve", "input": inputs[0], "x": numbers(x), "curve_x": numbers(at), **shared}
     return {"kind": "scatter", **shared}
 
 
@@ -103,7 +110,9 @@ def _linear_weights(problem: Problem, weights: Arrays) -> dict[str, Any]:
         true = _true_coefficients(problem, output)
         rows += [
             {"output": output, "input": name, "learnt": value, "true": true_value}
-            for name, value, true_value in zip([*inputs, None], _numbers(learnt), true, strict=True)
+            for name, value, true_value in zip(
+                [*inputs, None], _numbers(learnt, _digits(problem)), true, strict=True
+            )
         ]
     return {"weights": rows}
 

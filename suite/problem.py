@@ -7,23 +7,13 @@ from zlib import crc32
 
 import numpy as np
 
+from stepmark.suite.scaling import Scaling
 from stepmark.suite.spec import Array, Arrays, Samples, Spec, StoredData
 
 
 def generator(seed: int, purpose: str, *counters: int) -> np.random.Generator:
     """A stream of its own for each purpose, so that drawing more of one thing changes no other."""
     return np.random.default_rng([seed, crc32(purpose.encode()), *counters])
-
-
-@dataclass(frozen=True, eq=False)
-class Scaling:
-    """The network sees (value - mean) / deviation."""
-
-    mean: Array
-    deviation: Array
-
-    def apply(self, values: Array) -> Array:
-        return (values - self.mean) / self.deviation
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +29,9 @@ class Problem:
     input_scaling: Scaling | None = None
     output_scaling: Scaling | None = None
 
-    def inputs(self, stored: Array) -> Array:
-        """Stored rows as the exported model takes them: float32, with images in 0..1 and padded."""
-        x = stored.astype(np.float32)
+    def inputs(self, stored: Array, dtype: type | None = None) -> Array:
+        """Stored rows as the exported model takes them: in its type, with images in 0..1 and padded."""
+        x = stored.astype(dtype or (self.input_scaling.mean.dtype if self.input_scaling else np.float32))
         data = self.spec.data
         if isinstance(data, StoredData) and x.ndim == 4:
             if stored.dtype == np.uint8:
@@ -49,6 +39,10 @@ class Problem:
             x = np.pad(x, [(0, 0), (0, 0), (data.pad, data.pad), (data.pad, data.pad)])
             x = np.repeat(x, self.spec.network.in_shape[0] // x.shape[1], axis=1)
         return x
+
+    def scaled(self, x: Array) -> Array:
+        """Rows from `inputs`, as the network sees them."""
+        return self.input_scaling.apply(x).astype(np.float32) if self.input_scaling else x
 
     def fresh_points(self, count: int, purpose: str, *counters: int) -> Array:
         """Uniform points where the equation's residual is defined."""
@@ -61,9 +55,7 @@ class Problem:
 
     def training_rows(self, rows: Array | slice = slice(None)) -> Samples:
         """Training data as the network and the loss see it."""
-        x, y = self.inputs(self.train.x[rows]), self.train.y[rows]
-        if self.input_scaling:
-            x = self.input_scaling.apply(x).astype(np.float32)
+        x, y = self.scaled(self.inputs(self.train.x[rows])), self.train.y[rows]
         if self.output_scaling:
             y = self.output_scaling.apply(y)
         return Samples(x, y.astype(np.int64 if self.spec.loss == "cross_entropy" else np.float32))

@@ -187,24 +187,30 @@ def formulas_program(spec: Spec, formulas: Mapping[str, Formula]) -> Program:
     return Program({name: builder.whole(builder.value(formula)) for name, formula in formulas.items()})
 
 
+def unknown_formulas(equation: Equation) -> dict[str, Formula]:
+    return {name: ("name", name) for name in equation.unknowns}
+
+
 def model_program(problem: Problem) -> Program:
-    """The model as users deploy it: "x" to "y" in their units, with scaling and transforms inside."""
+    """The model as users deploy it: "x" to "y" in their units, with scaling and transforms inside.
+
+    Programs are float32, so a float64 scaling is left out, and goes around the program.
+    """
     spec = problem.spec
     if spec.equation:
-        unknowns = {name: ("name", name) for name in spec.equation.unknowns}
-        first, *others = formulas_program(spec, unknowns).outputs.values()
+        first, *others = formulas_program(spec, unknown_formulas(spec.equation)).outputs.values()
         for column in others:
             first = first.apply("beside", column)
         return Program({"y": first})
     builder = _Builder(spec, training=False)
     h, row = builder.x, builder.graph.row
-    if scaling := problem.input_scaling:
+    if (scaling := problem.input_scaling) and not scaling.is_float64:
         # Images are scaled by channel.
         mean, deviation = row(scaling.mean.flat), row(scaling.deviation.flat)
         if len(spec.network.in_shape) > 1:
             mean, deviation = mean.apply("by_channel"), deviation.apply("by_channel")
         h = h.apply("sub", mean).apply("div", deviation)
     h = builder.forward(h)
-    if scaling := problem.output_scaling:
+    if (scaling := problem.output_scaling) and not scaling.is_float64:
         h = h.apply("mul", row(scaling.deviation.flat)).apply("add", row(scaling.mean.flat))
     return Program({"y": h})

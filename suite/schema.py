@@ -197,6 +197,7 @@ class StoredDataTable(Table):
     dataset: str | None = None
     file: str | None = None
     inputs: Names | None = None
+    exclude: Names | None = Field(None, description="Columns to leave out; the others are the inputs")
     targets: Names | None = None
     decimal: Literal[".", ","] | None = None
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2

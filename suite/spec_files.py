@@ -18,7 +18,9 @@ _RIVALS = {
     "mlp": ("layers",),
     "layers": ("mlp", "activation"),
     "file": ("dataset",),
-    "dataset": ("file", "inputs", "targets", "decimal", "test_fraction"),
+    "dataset": ("file", "inputs", "exclude", "targets", "decimal", "test_fraction"),
+    "inputs": ("exclude",),
+    "exclude": ("inputs",),
     "exact": ("reference",),
     "reference": ("exact",),
 }

@@ -1,5 +1,6 @@
 """Users' data files: the front door to tables and .npz archives."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,8 @@ import numpy as np
 from stepmark.suite.array_files import load_arrays, load_reference_arrays
 from stepmark.suite.class_labels import number_labels
 from stepmark.suite.errors import InputError, nearest
-from stepmark.suite.spec import Samples, StoredData
+from stepmark.suite.row_counters import counts_rows
+from stepmark.suite.spec import Array, Samples, StoredData
 from stepmark.suite.table_cells import DecimalMark
 from stepmark.suite.table_rows import Rows, read_rows
 from stepmark.suite.table_text import SAVE_AS_UTF8, Table, open_table, refuse_unnamed_measurements
@@ -24,12 +26,15 @@ def load_file(
     inputs: Sequence[str] | None,
     classes: int | None,
     decimal: DecimalMark | None = None,
+    exclude: Sequence[str] = (),
 ) -> StoredData:
     """`classes` is the network's number of outputs for classification, and None for regression."""
     with _reading(path) as suffix:
         if suffix == ".npz":
+            if exclude:
+                raise InputError(f"{path}: `exclude` is for tables; save x without those columns")
             return load_arrays(path, targets, inputs, classes)
-        table = open_table(path, [*(targets or ()), *(inputs or ())])
+        table = open_table(path, [*(targets or ()), *(inputs or ()), *exclude])
     if not targets:
         raise InputError(
             f"{path}: `targets` must name what to predict; {nearest('', filter(None, table.names))}"
@@ -38,8 +43,9 @@ def load_file(
         raise InputError(
             f"{path}: classification takes one column of labels, but `targets` has {len(targets)}"
         )
+    by_default = not inputs
     if not inputs:
-        inputs = _other_columns(table, targets)
+        inputs = _other_columns(table, [*targets, *exclude])
         refuse_unnamed_measurements(table)
     columns = _columns(table, [*inputs, *targets])
 
@@ -56,6 +62,8 @@ def load_file(
             rows.mark,
         )
         samples = Samples(rows.numbers, y)
+    if by_default and len(inputs) > 1:
+        _refuse_row_counter(table, samples.x, inputs, exclude)
     return StoredData(path.name, samples, input_names=tuple(inputs), output_names=names)
 
 
@@ -88,12 +96,25 @@ def _reading(path: Path) -> Iterator[str]:
         raise InputError(f"{path}: cannot be read: {error.strerror or error}") from error
 
 
-def _other_columns(table: Table, targets: Sequence[str]) -> list[str]:
-    taken = {table.column(name) for name in targets}
+def _other_columns(table: Table, named: Sequence[str]) -> list[str]:
+    taken = set(_columns(table, named))
     names = [name for column, name in enumerate(table.names) if name and column not in taken]
     if not names:
-        raise table.error(table.header_line, "every named column is a target, so no inputs are left")
+        raise table.error(
+            table.header_line, "every named column is a target or excluded, so no inputs are left"
+        )
     return names
+
+
+def _refuse_row_counter(table: Table, x: Array, inputs: Sequence[str], exclude: Sequence[str]) -> None:
+    for name, values in zip(inputs, x.T, strict=True):
+        if counts_rows(values):
+            listed = json.dumps([*exclude, name], ensure_ascii=False)
+            problem = (
+                "counts the rows, so a model could learn the table's order from it; leave it out with "
+                f"exclude = {listed}, or list the columns to use in `inputs`"
+            )
+            raise table.error(table.header_line, problem, table.column(name))
 
 
 def _columns(table: Table, names: Sequence[str]) -> list[int]:

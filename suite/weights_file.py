@@ -10,7 +10,8 @@ from safetensors.numpy import load_file, save
 
 from stepmark.suite.errors import InputError, nearest
 from stepmark.suite.files import replacing
-from stepmark.suite.problem import Problem, Scaling
+from stepmark.suite.problem import Problem
+from stepmark.suite.scaling import Scaling
 from stepmark.suite.spec import Arrays, StoredData
 
 
@@ -26,7 +27,7 @@ def _stored(problem: Problem, weights: Arrays) -> Arrays:
         for name, scaling in _scalings(problem).items()
         for part, values in vars(scaling).items()
     }
-    return {name: weights[name] for name in problem.weights} | scalings
+    return {name: weights[name].astype(np.float32) for name in problem.weights} | scalings
 
 
 def save_weights(problem: Problem, weights: Arrays, path: Path) -> None:
@@ -37,9 +38,7 @@ def save_weights(problem: Problem, weights: Arrays, path: Path) -> None:
             "inputs": json.dumps(spec.data.input_names),
             "outputs": json.dumps(spec.data.output_names),
         }
-    arrays = {
-        name: np.ascontiguousarray(array, np.float32) for name, array in _stored(problem, weights).items()
-    }
+    arrays = {name: np.ascontiguousarray(array) for name, array in _stored(problem, weights).items()}
     with replacing(path) as draft:
         draft.write_bytes(save(arrays, metadata))
 
@@ -61,8 +60,13 @@ def with_weights(problem: Problem, path: Path) -> Problem:
             raise InputError(f"{path}: {name} holds a value that is not finite")
     if missing := [name for name in expected if name not in found]:
         raise InputError(f"{path}: lacks {', '.join(missing[:5])}, which {problem.spec.name} needs")
-    found = {name: array.astype(np.float32) for name, array in found.items()}
-    scalings = {
-        name: Scaling(found[f"{name}.mean"], found[f"{name}.deviation"]) for name in _scalings(problem)
-    }
-    return replace(problem, weights={name: found[name] for name in problem.weights}, **scalings)  # type: ignore[arg-type]
+    weights = {name: found[name].astype(np.float32) for name in problem.weights}
+    scalings = {name: _scaling(found, name) for name in _scalings(problem)}
+    return replace(problem, weights=weights, **scalings)  # type: ignore[arg-type]
+
+
+def _scaling(found: Arrays, name: str) -> Scaling:
+    """In the file's precision, whatever the data calls for: the weights were trained with that."""
+    mean, deviation = found[f"{name}.mean"], found[f"{name}.deviation"]
+    dtype = np.float64 if mean.dtype == np.float64 else np.float32
+    return Scaling(mean.astype(dtype), deviation.astype(dtype))

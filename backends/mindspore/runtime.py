@@ -59,6 +59,8 @@ def _use_gpu(tf32: bool) -> None:
 
 
 class MindSpore:
+    evaluator_form = "one graph, compiled by jit"
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self.versions, self.device_name = {"mindspore": ms.__version__}, None

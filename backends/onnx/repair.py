@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 import onnx
-from onnx import helper
+from onnx import TensorProto, helper, numpy_helper
+
+from stepmark.suite.exports import Float64Ends
+from stepmark.suite.scaling import Scaling
 
 
 def _free_batch(value: onnx.ValueInfoProto, widths: Sequence[int]) -> bool:
     """Returns whether the declared shape had to change."""
-    wanted = helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, ["batch", *widths]).type
+    wanted = helper.make_tensor_value_info(value.name, TensorProto.FLOAT, ["batch", *widths]).type
     changed = value.type != wanted
     value.type.CopyFrom(wanted)
     return changed
@@ -41,3 +44,42 @@ def repair(
         del graph.value_info[:]
     del graph.metadata_props[:]
     return list(dict.fromkeys(repairs))
+
+
+def add_float64_ends(graph: onnx.GraphProto, ends: Float64Ends) -> list[str]:
+    """Done here, since not every framework computes in float64, or exports it."""
+    node, before, after = helper.make_node, [], []
+    if ends.before:
+        mean, deviation, inner = _make_float64(graph, graph.input[0], ends.before)
+        before = [
+            node("Sub", ["x", mean], ["x.centred"]),
+            node("Div", ["x.centred", deviation], ["x.scaled"]),
+            node("Cast", ["x.scaled"], [inner], to=TensorProto.FLOAT),
+        ]
+    if ends.after:
+        mean, deviation, inner = _make_float64(graph, graph.output[0], ends.after)
+        after = [
+            node("Cast", [inner], ["y.scaled"], to=TensorProto.DOUBLE),
+            node("Mul", ["y.scaled", deviation], ["y.centred"]),
+            node("Add", ["y.centred", mean], ["y"]),
+        ]
+    for place, first in enumerate(before):
+        graph.node.insert(place, first)
+    graph.node.extend(after)
+    return [f"scaled {name} in float64" for name, nodes in (("x", before), ("y", after)) if nodes]
+
+
+def _make_float64(graph: onnx.GraphProto, end: onnx.ValueInfoProto, scaling: Scaling) -> list[str]:
+    """Cuts an end off the graph. Returns the names of its mean, its deviation and the tensor that it was."""
+    mean, deviation, inner = names = [f"{end.name}.{part}" for part in ("mean", "deviation", "float32")]
+    graph.initializer.extend(
+        map(numpy_helper.from_array, (scaling.mean, scaling.deviation), (mean, deviation))
+    )
+    for node in graph.node:
+        for tensors in (node.input, node.output):
+            tensors[:] = [inner if name == end.name else name for name in tensors]
+    for value in graph.value_info:
+        if value.name == end.name:
+            value.name = inner
+    end.type.tensor_type.elem_type = TensorProto.DOUBLE
+    return names

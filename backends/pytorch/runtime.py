@@ -53,6 +53,8 @@ def _gpu() -> torch.device:
 
 
 class PyTorch:
+    evaluator_form = "op by op, not compiled"
+
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
         self._setup = setup

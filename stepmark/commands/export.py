@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from rich.console import Console
 
 from stepmark import exporting, selection
+from stepmark.backends.worker import WorkerError
 from stepmark.options import Options
 from stepmark.progress import Terminal
 from stepmark.runner import run
@@ -50,14 +51,20 @@ def export(
             framework.call("stepmark.backends.session:start", framework.setup)
         except Unsupported as error:
             raise InputError(f"--backend {backend}: {error}") from None
+        except WorkerError as error:
+            print(f"{out}: failed: while starting {backend}: {error}")
+            return ExitCode.CRASHED
         record = exporting.export(
             services, backend, services.onnx_runtime("cpu", 1), trained, out, formulas=formulas
         )
     if record.status != "ok":
         print(f"{out}: {record.status}: {record.reason}")
-        return worst([code, ExitCode.CHECK_FAILED])
+        return worst([code, ExitCode.CRASHED if record.cause == "broke" else ExitCode.CHECK_FAILED])
     print(f"{out}: {record.size_bytes:,} bytes, opset {record.opset}, outputs {', '.join(formulas or 'y')}")
-    print(f"verified at batch sizes {record.batch_sizes}: off by at most {record.max_error:.1e} of the scale")
+    print(
+        f"verified at batch sizes {record.batch_sizes}: off by {record.max_error:.1e} of the scale, "
+        f"where rounding explains {record.allowed_error:.1e}"
+    )
     if record.repairs:
         print(f"repairs: {'; '.join(record.repairs)}")
     return code
