@@ -10,7 +10,7 @@ from stepmark.backends.worker import WorkerError, cause_of
 from stepmark.services import Service, Services
 from stepmark.suite.equations import check_differentiable
 from stepmark.suite.errors import InputError, NotInstalled, Unsupported, at
-from stepmark.suite.exports import Expectation, expectation, float64_ends, sample_inputs
+from stepmark.suite.exports import LOGISTIC_OPS, Expectation, expectation, float64_ends, sample_inputs
 from stepmark.suite.files import replacing
 from stepmark.suite.formula import summands
 from stepmark.suite.parsing import Scope
@@ -21,6 +21,7 @@ from stepmark.suite.spec import Array, Arrays, Formula, Samples, Spec, StoredDat
 
 _EXPORTER = "stepmark.backends.exporter"
 _ROUNDING = "stepmark.backends.pytorch.export_rounding"
+_FLOAT32_ROUNDING = "stepmark.backends.float32_rounding"
 RUNNING = "stepmark.backends.onnx.running"
 
 
@@ -81,15 +82,18 @@ def _rounding(
     expected: Expectation,
 ) -> Arrays:
     """How far rounding can move each column of each output, in the user's units."""
-    equation, reference = problem.spec.equation, services.framework(REFERENCE_BACKEND)
+    equation = problem.spec.equation
+    framework, reference = services.framework(backend), services.framework(REFERENCE_BACKEND)
     arguments = (problem, formulas or (equation and unknown_formulas(equation)), expected.x)
     try:
         reference.call("stepmark.backends.session:start", reference.setup)
     except NotInstalled:
-        framework = services.framework(backend)
-        columns: Array = framework.call(f"{_EXPORTER}:column_rounding", framework.setup, *arguments)
+        columns: Array = framework.call(f"{_FLOAT32_ROUNDING}:column_rounding", framework.setup, *arguments)
     else:
         columns = reference.call(f"{_ROUNDING}:column_rounding", *arguments)
+    if problem.spec.network.of_type(*LOGISTIC_OPS):
+        logistic = framework.call(f"{_FLOAT32_ROUNDING}:logistic_rounding", framework.setup, *arguments)
+        columns = np.maximum(columns, logistic)
     if formulas:
         return dict(zip(formulas, columns, strict=True))
     if scaling := problem.output_scaling:

@@ -13,6 +13,8 @@ from stepmark.suite.spec import Array, Arrays
 
 SAMPLE_ROWS = 256
 INFERENCE_BATCHES = (1, 16, 128)
+# Far below zero, ONNX Runtime's are exact to a rounding of 1, and a framework's to a rounding of the result.
+LOGISTIC_OPS = ("sigmoid", "silu", "softplus")
 
 
 @dataclass(frozen=True, eq=False)

@@ -219,7 +219,7 @@ def _stored_data(table: StoredDataTable, model: ModelTable, loss: str, data_dir:
 
 def _refuse_lost_columns(values: Array, names: Sequence[str]) -> None:
     errors = float32_errors(values)
-    if errors[worst := errors.argmax()] > LOST_SHARE:
+    if errors[worst := int(errors.argmax())] > LOST_SHARE:
         column = f"the column {names[worst]!r}" if names else f"channel {worst + 1}"
         raise InputError(
             f"data: float32 can't hold {column}, whose values it would move by up to {errors[worst]:.0%} of "

@@ -63,7 +63,7 @@ def output_type(y: Array) -> type:
 
 
 def fit_scaling(values: Array, dtype: type) -> Scaling:
-    deviations = _deviations(values).astype(dtype)
+    deviations: Array = _deviations(values).astype(dtype)
     varies = deviations > 0
     # The mean of equal numbers can be a rounding away from them, which is a lot where they are large.
     means = np.where(varies, _by_column(np.mean, values, dtype=np.float64), _by_column(np.min, values))

@@ -11,6 +11,8 @@ from toy_runs import cells_in
 from stepmark.exporting import RUNNING
 from stepmark.options import Options
 from stepmark.services import Services
+from stepmark.suite.adapter import Setup
+from stepmark.suite.errors import NotInstalled
 from stepmark.suite.exports import Expectation
 
 pytest_plugins = ["toy_runs", "toy_gpu"]
@@ -46,6 +48,57 @@ def test_falling_back_hides_no_mismatch(negation, tf32):
     record = finish(negation, {"y": 0.05 - X}, "gpu", tf32)
     assert (record.status, record.provider) == ("mismatch", CPU)
     assert "y is off by 5.0e-02" in record.reason
+
+
+@pytest.fixture
+def without_cudnn(monkeypatch):
+    """A CUDA provider that loads, computes as the CPU's does, and fails at any convolution."""
+    import onnx
+    import onnxruntime
+
+    from stepmark.backends.onnx import running
+
+    class Session(onnxruntime.InferenceSession):
+        def __init__(self, model, options, providers):
+            super().__init__(model, options, [CPU])
+            graph = (onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model)).graph
+            self.on_cuda, self.convolves = providers != [CPU], any(n.op_type == "Conv" for n in graph.node)
+
+        def get_providers(self):
+            return [running.CUDA, CPU] if self.on_cuda else [CPU]
+
+        def run(self, *arguments):
+            if self.on_cuda and self.convolves:
+                raise RuntimeError("[ONNXRuntimeError] : 9 : NOT_IMPLEMENTED : Non-zero status code")
+            return super().run(*arguments)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [running.CUDA, CPU])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    return running
+
+
+def test_a_lack_of_cudnn_is_no_verdict_on_the_file(without_cudnn, negation, tmp_path):
+    import onnx
+
+    running, setup, path = without_cudnn, Setup("pytorch", "eager", "gpu", 1), tmp_path / "conv.onnx"
+    text = """<ir_version: 8, opset_import: ["": 18]> g (float[N, 1, 1, 1] x) => (float[N, 1] y)
+        <float[1, 1, 1, 1] w = {-1}> {h = Conv(x, w)  y = Flatten(h)}"""
+    onnx.save(onnx.parser.parse_model(text), path)
+    images = X[:, :, None, None]
+
+    record = running.finish(path, {}, Expectation(images, {"y": -X}, {"y": 1.0}), setup)
+    assert (record.status, record.provider) == ("ok", CPU)
+    assert record.reason.startswith("verified on the CPU") and "onnxruntime-gpu[cuda,cudnn]" in record.reason
+    assert running.finish(path, {}, Expectation(images, {"y": X}, {"y": 1.0}), setup).status == "mismatch"
+    assert [timing.provider for timing in running.time_inference(path, [images], setup)] == [CPU]
+    with pytest.raises(NotInstalled, match="cuDNN"):
+        running.describe(setup)
+
+    # A file with no convolution stays on the GPU, and one that fails for its own reasons is not excused.
+    assert running.finish(negation, {}, Expectation(X, {"y": -X}, {"y": 1.0}), setup).provider == running.CUDA
+    with pytest.raises(Exception, match="INVALID_ARGUMENT"):
+        running.time_inference(negation, [images], setup)
 
 
 def test_a_gpu_cell_says_that_its_file_ran_on_the_cpu(gpu_bench):

@@ -203,6 +203,17 @@ def test_inference_names_the_provider_and_claims_no_percentile_from_few_calls():
     assert column(table, "Batch 8") == ["1.00 ms (slowest of 3: 4.00 ms · 4.00k rows/s)"]
 
 
+def test_inference_pools_only_calls_of_one_form_and_thread_count():
+    timings = [
+        Inference("alpha", "cpu", 1, [1e-3], "op by op", 1),
+        Inference("alpha", "cpu", 1, [2e-3], "op by op", 2),
+        Inference("alpha", "cpu", 1, [3e-3]),
+    ]
+    table = model_tables.inference(grouped(trained(inference=timings))[0])
+    assert column(table, "Form") == ["op by op", "op by op", "not recorded"]
+    assert column(table, "Threads") == ["1", "2", "not recorded"]
+
+
 def test_a_layer_shows_its_failed_check_rather_than_its_largest_error():
     checks = [Check("output", "3", "", 1e-3, 1e-2), Check("gradient", "3", "", 1e-4, 1e-5)]
     table = model_tables.layers(grouped(cell(parity=Parity("mismatch", checks=checks)))[0])

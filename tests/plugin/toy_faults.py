@@ -15,6 +15,10 @@ from stepmark.suite.errors import Unsupported
 def on_export():
     if os.environ.get("TOY_FAULT") == "export":
         os.kill(os.getpid(), signal.SIGKILL)
+    if os.environ.get("TOY_FAULT") == "export-raises":
+        raise RuntimeError("the toy's exporter broke")
+    if os.environ.get("TOY_FAULT") == "export-refuses":
+        raise Unsupported("the toy was told to refuse")
 
 
 class Faults:

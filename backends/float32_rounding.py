@@ -1,0 +1,52 @@
+"""How far rounding can move each column of an exported model, measured without the float64 reference."""
+
+import numpy as np
+
+from stepmark.backends.session import runtime
+from stepmark.suite.adapter import Setup
+from stepmark.suite.exports import LOGISTIC_OPS
+from stepmark.suite.graph import Graph, Node, Value
+from stepmark.suite.problem import Problem, generator
+from stepmark.suite.programs import Program, formulas_program, network_program
+from stepmark.suite.spec import Array, Arrays, Formula
+
+# As in parity's measurement, whose module needs PyTorch.
+ROUNDOFF, MARGIN, PASSES = 2.0**-24, 32, 6
+
+
+def _program(problem: Problem, formulas: dict[str, Formula] | None) -> Program:
+    return formulas_program(problem.spec, formulas) if formulas else network_program(problem.spec)
+
+
+def _columns(setup: Setup, program: Program, weights: Arrays, x: Array) -> Array:
+    return np.hstack(list(runtime(setup).evaluator(program, weights)(x).values()))
+
+
+def column_rounding(setup: Setup, problem: Problem, formulas: dict[str, Formula] | None, x: Array) -> Array:
+    """Stands in for the reference's measurement: float32 passes, with every weight and input moved by about
+    one rounding, are held against the pass that moves none."""
+    program, random, x = _program(problem, formulas), generator(problem.seed, "rounding"), problem.scaled(x)
+
+    def moved(array: Array) -> Array:
+        return (array * (1 + 2 * ROUNDOFF * random.uniform(-1, 1, array.shape))).astype(np.float32)
+
+    unmoved = _columns(setup, program, problem.weights, x)
+    strays = [ROUNDOFF * unmoved]
+    for _ in range(PASSES):
+        weights = {name: moved(array) for name, array in problem.weights.items()}
+        strays.append(_columns(setup, program, weights, moved(x)) - unmoved)
+    return MARGIN * np.abs(strays).max((0, 1))
+
+
+def logistic_rounding(setup: Setup, problem: Problem, formulas: dict[str, Formula] | None, x: Array) -> Array:
+    """How far each column moves if the logistic function is off by a rounding of 1, even near zero."""
+    program, graph = _program(problem, formulas), Graph()
+    copies: dict[Value, Node] = {}
+    for node in program.nodes:
+        operands = [copies.get(operand, operand) for operand in node.args]
+        copies[node] = graph.node(node.op, *operands, attrs=node.attrs, batched=node.batched)
+        if node.op in LOGISTIC_OPS:
+            copies[node] = copies[node].apply("add", ROUNDOFF * (operands[0] if node.op == "silu" else 1.0))
+    shifted = Program({name: copies[node] for name, node in program.outputs.items()})
+    one, other = (_columns(setup, each, problem.weights, problem.scaled(x)) for each in (program, shifted))
+    return MARGIN * np.abs(one - other).max(0)
