@@ -49,15 +49,15 @@ def _offers_cuda(setup: Setup) -> bool:
 
 def _convolving_provider(setup: Setup) -> str:
     """The provider that runs a convolution of stepmark's own. CUDA's loads without cuDNN, and fails here."""
-    session = _session(onnx.parser.parse_model(_CONVOLUTION).SerializeToString(), setup, _offers_cuda(setup))
-    provider = session.get_providers()[0]
+    model = onnx.parser.parse_model(_CONVOLUTION).SerializeToString()
     try:
+        session = _session(model, setup, _offers_cuda(setup))
         session.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
     except Exception as error:  # ONNX Runtime's errors have no base class of their own
-        if provider == CUDA:
+        if _offers_cuda(setup):
             raise NotInstalled(NO_CUDNN) from error
         raise
-    return provider
+    return session.get_providers()[0]
 
 
 def describe(setup: Setup) -> tuple[str, str]:
