@@ -6,21 +6,21 @@ Each checked update starts from the reference's state, so that rounding can't gr
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from math import sqrt
+from dataclasses import dataclass
+from math import ceil, sqrt
 
 import numpy as np
 
-from stepmark.suite.adapter import Adapter
+from stepmark.suite.adapter import Adapter, Plan
 from stepmark.suite.problem import Problem, generator
 from stepmark.suite.results import Check, Parity
 from stepmark.suite.schedules import Schedule
 from stepmark.suite.spec import Array, Arrays, Layer
+from stepmark.suite.stepping import Stepper
 from stepmark.suite.weights import flatten, unflatten
 
 FIRST_LOSSES = 10
 DROPOUT_SIGMAS = 6
-SHORT_BATCH = "a short batch"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +42,16 @@ class Update:
     after: Expected
     note: str = ""  # what sets it apart from the run's other updates
     rate: float | None = None  # in place of the schedule's
+    idle: int = 0  # how many updates at a rate of 0 come before it in the same call, on the same rows
+    points: Array | None = None  # in place of the equation's first ones
 
     @property
     def label(self) -> str:
-        stage = f"stage {self.stage + 1}, " if self.stage else ""
-        return f"{stage}update {self.step + 1}{self.note and f' ({self.note})'}"
+        return f"{_when(self.stage, self.step)}{self.note and f' ({self.note})'}"
+
+
+def _when(stage: int, step: int) -> str:
+    return f"stage {stage + 1}, update {step + 1}" if stage else f"update {step + 1}"
 
 
 def latest(updates: list[Update]) -> Update:
@@ -56,8 +61,12 @@ def latest(updates: list[Update]) -> Update:
 @dataclass(frozen=True, eq=False)
 class Reference:
     updates: list[Update]
-    first_losses: Expected  # of a run that is left to itself, as "loss"
+    losses: list[Expected]  # for each stage, of a run that is left to itself, as "loss"
     prediction: Expected  # in evaluation mode, from the state before the latest update, as "prediction"
+
+    @property
+    def first_losses(self) -> Expected:
+        return self.losses[0]
 
 
 def dropout_masks(problem: Problem) -> Arrays:
@@ -123,7 +132,7 @@ class Examiner:
 
     def _enter(self, update: Update) -> None:
         self._adapter.begin(self._problem.spec.stages[update.stage])
-        self._adapter.set_state(update.before, update.step)
+        self._adapter.set_state(update.before, update.step - update.idle)
         self._adapter.set_masks(dropout_masks(self._problem))
 
     def _gradient(self, update: Update) -> Arrays:
@@ -134,18 +143,42 @@ class Examiner:
         self._enter(update)
         if native_dropout:
             self._adapter.set_masks(None)
-        schedule = Schedule(self._problem, update.stage)
-        if schedule.stage.searches_line:
+        if update.points is None:
+            return self._made(update)
+        # As in training, the points that a stage starts with are set before any others.
+        self._adapter.set_points(self._problem.train.x)
+        self._adapter.set_points(update.points)
+        found = self._made(update)
+        self._adapter.set_points(self._problem.train.x)
+        return found
+
+    def _made(self, update: Update) -> Arrays:
+        if self._problem.spec.stages[update.stage].searches_line:
             return self._gradient(update)
-        plan = schedule.plan(update.step, update.rows)
-        (loss,) = self._adapter.run(replace(plan, rates=np.array([update.rate])) if update.rate else plan)
-        return {"loss": np.array(loss)} | self._adapter.get_state()
+        losses = self._adapter.run(self._plan(update))
+        return {"loss": np.array(losses[update.idle])} | self._adapter.get_state()
+
+    def _plan(self, update: Update) -> Plan:
+        if update.rate is None:
+            return Schedule(self._problem, update.stage).plan(update.step, update.rows)
+        # Idle updates fill the call, so that it goes through the graph that holds several.
+        per_call = self._adapter.steps_per_call if update.idle else 1
+        rates = np.zeros(per_call * ceil((update.idle + 1) / per_call))
+        rates[update.idle] = update.rate
+        rows = None if update.rows is None else np.tile(update.rows, (len(rates), 1))
+        return Plan(update.step - update.idle, rates, rows)
+
+    def unbroken(self, stage: int, weights: Arrays, count: int) -> list[float]:
+        """The first losses of a stage, in the calls that training makes."""
+        stepper = Stepper(self._adapter, self._problem, stage, weights)
+        self._adapter.set_masks(dropout_masks(self._problem))
+        return stepper.advance(count).tolist()
 
     def step(self, update: Update) -> list[Check]:
         return compare(self._stepped(update), update.after, update.label)
 
     def stride(self, update: Update) -> float | None:
-        """How far the weights move, as a multiple of how far they should, if one factor fits them all."""
+        """How far the weights move, as a multiple of how far they should, if that explains the mismatch."""
         after = update.after
         before, found, wanted, rounding = (
             flatten(arrays, self._shapes).astype(np.float64)
@@ -153,7 +186,9 @@ class Examiner:
         )
         moved, due = (found - before) / rounding, (wanted - before) / rounding
         factor = float(moved @ due) / max(float(due @ due), 1e-200)
-        return factor if np.abs(moved - factor * due).max() <= max(1, abs(factor)) else None
+        fits = np.abs(moved - factor * due).max() <= max(1, abs(factor))
+        # A factor whose own effect is hardly more than rounding would fit any small fault.
+        return factor if fits and abs(factor - 1) * np.abs(due).max() > 2 else None
 
     def probed(self, update: Update) -> Arrays:
         """Outputs, derivatives, residuals, the loss and gradients."""
@@ -231,15 +266,14 @@ def _dropout_checks(layer: Layer, before: Array, after: Array) -> list[Check]:
     ]
 
 
-def first_loss_checks(losses: list[float], reference: Reference) -> list[Check]:
-    expected = reference.first_losses
+def unbroken_checks(losses: list[float], expected: Expected, stage: int) -> list[Check]:
     values, rounding = expected.values["loss"], expected.rounding["loss"]
     return [
         _check(
             "loss",
             np.array(loss),
             Expected({"loss": value}, {"loss": bound}),
-            f"update {step} of an unbroken run",
+            f"{_when(stage, step)} of an unbroken run",
         )
-        for step, (loss, value, bound) in enumerate(zip(losses, values, rounding, strict=False), 1)
+        for step, (loss, value, bound) in enumerate(zip(losses, values, rounding, strict=False))
     ]

@@ -33,9 +33,9 @@ def _classify(layers, **stage):
     return {"loss": "cross_entropy", "model": layers, "data": data, "train": [{"steps": 4} | stage]}
 
 
-def _solve(layers):
+def _solve(layers, *later, **stage):
     equation = {"domain": {"x": [0, 3]}, "unknowns": ["u"], "residuals": ["u_xx + u - x"], "points": 24}
-    return {"model": layers, "equation": equation, "train": [MOMENTUM | {"steps": 4}]}
+    return {"model": layers, "equation": equation, "train": [MOMENTUM | {"steps": 4} | stage, *later]}
 
 
 MOMENTUM = {"optimizer": "sgd", "lr": 0.01, "momentum": 0.9}
@@ -47,6 +47,8 @@ MODELS = {
     "adamw": _fit(MLP, optimizer="adamw", weight_decay=0.01),
     "slow-sgd": _fit(MLP, optimizer="sgd", lr=1e-7),
     "stepped": _fit(MLP, **MOMENTUM, schedule="step", step_size=25, gamma=0.5),
+    "long": _fit(MLP, optimizer="adam", steps=10_000),
+    "cosine": _fit(_layers(8, "tanh", 1), optimizer="adam", schedule="cosine", steps=10_000),
     "lbfgs": _fit(MLP, optimizer="lbfgs"),
     "nesterov": _fit(MLP, **MOMENTUM, nesterov=True),
     "normed": _fit(NORMED, **MOMENTUM, weight_decay=1e-4),
@@ -61,6 +63,8 @@ MODELS = {
     ),
     "waves": _solve(_layers(8, "sin", 1)),
     "tanh-pinn": _solve(_layers(8, "tanh", 1)),
+    "redrawn": _solve(_layers(8, "sin", 1), redraw_every=2),
+    "redrawn-search": _solve(_layers(8, "sin", 1), {"optimizer": "ssbfgs", "steps": 4, "redraw_every": 2}),
     "normed-pinn": _solve(_layers(8, "tanh", "layer_norm", 1)),
 }
 
@@ -86,6 +90,10 @@ def _faults(cell, *rows):
 
 OPTIMIZER = "look at the optimizer"
 DROPOUT = "look at the native dropout"
+CUT = rf"moves 0\.0(1|099)\d* times as far as it should, so {OPTIMIZER}"
+HANDED_ON = "look at what one step hands to the next"
+OWN_RATE = "look at how a call gives each of its steps its own rate"
+POINTS = "look at how set_points replaces them"
 # fmt: off
 FAULTS = [
     *_faults(
@@ -129,7 +137,11 @@ FAULTS = [
         ("Tanh's derivative rule 0.1% off", "tanh-pinn", "planting:tanh_slope",
          "update 1, u_xx in the equation", "look at the derivatives and the formula"),
         ("One batch for all steps of a call", "saturated", "planting:FirstBatchOfEachCall.plant",
-         "update 2 of an unbroken run, loss", "look at what one step hands to the next"),
+         "update 2 of an unbroken run, loss", HANDED_ON),
+        ("One rate for all 8 steps of a call", "cosine", "planting:FirstRateOfEachCall.plant",
+         r"update 2 \(inside a call of several\), layer 1 weight", OWN_RATE),
+        ("`set_points` works only once, under self-scaled BFGS", "redrawn-search",
+         "planting:PointsTakenOnce.plant", r"stage 2, update 1 \(on redrawn points\), loss", POINTS),
     ),
     *_faults(
         "pytorch eager",
@@ -145,11 +157,27 @@ FAULTS = [
          "update 1, layer 3 weight gradient", "backward pass from layer 5 to layer 3"),
         ("A gradient 0.1% off, below ReLU and max-pool ties", "ties", "pytorch:first_convolution_gradient",
          r"update \d.*, layer 1 weight gradient", "backward pass from layer 4 to layer 1"),
+        ("`cnn`'s first gradient 0.1% off", "cnn", "pytorch:first_convolution_gradient",
+         r"update \d.*, layer 1 weight gradient", "backward pass from layer 3 to layer 1"),
         ("`nn.LayerNorm`'s third derivative", "normed-pinn", "pytorch:native_layer_norm",
          "update 1, layer 1 weight gradient", "backward pass from layer 3 to layer 1"),
         ("Adam's decay for AdamW's", "adamw", "pytorch:coupled_decay", "update 1, layer 1 weight", OPTIMIZER),
         ("A schedule one step late", "stepped", "planting:LateSchedule.plant",
          "update 26, layer 1 weight", f"moves 2 times as far as it should, so {OPTIMIZER} and the schedule"),
+        ("A rate cut to 1% from step 50 on, with no schedule", "long", "planting:RateCut.plant",
+         "update 51, layer 1 weight", CUT),
+        ("The same from step 8,765 on", "long", "planting:LateRateCut.plant",
+         "update 8766, layer 1 weight", CUT),
+        ("The same for steps 20 to 22", "long", "planting:BriefRateCut.plant",
+         "update 22 of an unbroken run, loss", HANDED_ON),
+        ("The same after 50 steps by the adapter's own count", "long", "planting:RateCutByOwnCount.plant",
+         "update 52 of an unbroken run, loss", HANDED_ON),
+        ("A rate 0.1% too high", "nesterov", "planting:RateSlightlyHigh.plant",
+         "update 1, layer 1 weight", f"moves 0.1% further than it should, so {OPTIMIZER}"),
+        ("The mean rate for all steps of a call", "cosine", "planting:MeanRateOfEachPlan.plant",
+         r"update 2 \(inside a call of several\), loss", OWN_RATE),
+        ("`set_points` does nothing", "redrawn", "planting:PointsIgnored.plant",
+         r"update 4 \(on redrawn points\), loss", POINTS),
         ("A dropped short batch", "mlp", "planting:DroppedShortBatch.plant",
          r"update 4 \(a short batch\), layer 1 weight",
          "no weight moves, so look at how the step treats a short"),

@@ -70,6 +70,69 @@ class FirstBatchOfEachCall(Wrapper):
         return self.adapter.run(replace(plan, rows=plan.rows[[0] * len(plan.rows)]))
 
 
+class RateCut(Wrapper):
+    first, end = 50, np.inf
+
+    def steps(self, plan):
+        return plan.first_step + np.arange(len(plan.rates))
+
+    def run(self, plan):
+        steps = self.steps(plan)
+        cut = (self.first <= steps) & (steps < self.end)
+        return self.adapter.run(replace(plan, rates=np.where(cut, 0.01, 1) * plan.rates))
+
+
+class LateRateCut(RateCut):
+    first = 8765
+
+
+class BriefRateCut(RateCut):
+    first, end = 20, 23
+
+
+class RateCutByOwnCount(RateCut):
+    """Counts the steps since the state was last set, so that no single update shows it."""
+
+    def set_state(self, state, step):
+        self.count = 0
+        self.adapter.set_state(state, step)
+
+    def steps(self, plan):
+        self.count += len(plan.rates)
+        return np.arange(self.count - len(plan.rates), self.count)
+
+
+class RateSlightlyHigh(Wrapper):
+    def run(self, plan):
+        return self.adapter.run(replace(plan, rates=plan.rates * 1.001))
+
+
+class FirstRateOfEachCall(Wrapper):
+    def run(self, plan):
+        firsts = np.arange(len(plan.rates)) // self.steps_per_call * self.steps_per_call
+        whole = firsts + self.steps_per_call <= len(firsts)
+        return self.adapter.run(replace(plan, rates=np.where(whole, plan.rates[firsts], plan.rates)))
+
+
+class MeanRateOfEachPlan(Wrapper):
+    def run(self, plan):
+        return self.adapter.run(replace(plan, rates=np.full_like(plan.rates, plan.rates.mean())))
+
+
+class PointsIgnored(Wrapper):
+    def set_points(self, points):
+        pass
+
+
+class PointsTakenOnce(Wrapper):
+    taken = False
+
+    def set_points(self, points):
+        if not self.taken:
+            self.adapter.set_points(points)
+        self.taken = True
+
+
 class ReseededEachStep(Wrapper):
     def run(self, plan):
         self.reseed(1)

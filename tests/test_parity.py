@@ -43,6 +43,33 @@ def test_a_native_optimizer_passes_where_it_is_right(bench):
     assert (found.status, found.reason) == ("ok", None)
 
 
+@pytest.mark.parametrize("factor", [1 + 4e-6, 1 + 2e-5, 1 - 4e-5, 1 - 3e-4])
+def test_a_stride_near_one_is_given_as_its_distance_from_one(bench, factor):
+    judge = bench.judge(problem_of("slow-sgd"))
+    with bench.session("pytorch eager", problem_of("slow-sgd")) as (call, setup):
+
+        def at_another_rate(examine, method, update, *rest):
+            if getattr(update, "rate", None):
+                update = replace(update, rate=update.rate * factor)
+            return call(examine, method, update, *rest)
+
+        found = judge.judge(at_another_rate, setup, call("first_losses"))
+    assert " 1 times" not in (found.reason or "")
+    if abs(factor - 1) > 1e-5:
+        percent, way = re.search(r"moves ([\d.]+)% (further|less far) than it should", found.reason).groups()
+        assert float(percent) == pytest.approx(100 * abs(factor - 1), rel=0.1)
+        assert (way == "further") == (factor > 1)
+
+
+def test_a_check_tells_how_far_it_has_come(bench):
+    building, checking = [], []
+    judge = Judge(bench, problem_of("redrawn"), tell=building.append)
+    with bench.session("pytorch eager", problem_of("redrawn")) as (call, setup):
+        assert judge.judge(call, setup, call("first_losses"), tell=checking.append).status == "ok"
+    assert building[0] == "starting"
+    assert checking == [*(f"update {number} of 5" for number in range(1, 6)), "evaluation mode"]
+
+
 def test_a_thorough_check_lists_every_quantity(bench):
     found = bench.parity("pytorch eager", problem_of("tanh-pinn"), thorough=True)
     assert found.status == "ok"
@@ -97,7 +124,7 @@ def test_without_pytorch_the_status_is_unchecked(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")
     with Services(Options(environment={"PYTHONPATH": str(tmp_path)})) as services:
         found = Judge(services, problem_of("mlp")).judge(None, Setup("mindspore", "eager", "cpu", 1), [])
-    assert found.status == "unchecked"
+    assert (found.status, found.cause) == ("unchecked", "not_installed")
     assert "torch is not installed" in found.reason
 
 

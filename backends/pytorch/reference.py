@@ -1,18 +1,22 @@
-"""The float64 reference: torch.nn, torch.optim and nested autograd, with no update code of stepmark's."""
+"""The float64 reference: torch.nn, torch.optim and nested autograd, with no update code of stepmark's.
 
-from dataclasses import replace
+This file chooses the updates that are checked. A pass costs far more than an update, so many share one.
+"""
+
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
-from torch.optim import lr_scheduler
 
 from stepmark.backends.pytorch.arrays import fill, to_numpy
 from stepmark.backends.pytorch.layers import Modules
+from stepmark.backends.pytorch.reference_optimizer import expect_update, gradients_in, updated
 from stepmark.backends.pytorch.rounding import ROUNDOFF, Passes, formula_values
+from stepmark.backends.pytorch.unbroken_run import expect_losses, next_state
+from stepmark.backends.serving import emit
 from stepmark.suite.parity import (
     FIRST_LOSSES,
-    SHORT_BATCH,
     Expected,
     Reference,
     Update,
@@ -21,44 +25,17 @@ from stepmark.suite.parity import (
 )
 from stepmark.suite.problem import Problem, generator
 from stepmark.suite.schedules import Schedule
-from stepmark.suite.spec import Array, Arrays, Formula, Stage
+from stepmark.suite.spec import Array, Arrays, Formula
 from stepmark.suite.stepping import fresh_state
 
 # Four updates show eps, bias correction, momentum and decay. Models that are cheap to check get more.
 FEWEST_UPDATES = 4
-DRIFT_MARGIN = 4
+LONGEST_RUN = 64
+SPREAD_UPDATES = 16
+LONGEST_CALL = 8
 MAGNIFYING_RATE = 1024.0
-
-
-def _optimizer(parameters: list[torch.Tensor], stage: Stage, step: int) -> torch.optim.Optimizer:
-    own = {"betas": stage.betas, "eps": stage.eps}
-    if stage.optimizer == "sgd":
-        own = {"momentum": stage.momentum, "nesterov": stage.nesterov}
-    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[stage.optimizer]
-    optimizer = kind(parameters, lr=stage.lr, weight_decay=stage.weight_decay, **own)
-    if stage.schedule != "constant":
-        scheduler = {
-            "step": lambda: lr_scheduler.StepLR(optimizer, stage.step_size, stage.gamma),
-            "exponential": lambda: lr_scheduler.ExponentialLR(optimizer, stage.gamma),
-            "cosine": lambda: lr_scheduler.CosineAnnealingLR(optimizer, stage.steps, stage.min_lr),
-        }[stage.schedule]()
-        scheduler.last_epoch = step
-        (optimizer.param_groups[0]["lr"],) = scheduler._get_closed_form_lr()
-    return optimizer
-
-
-def _updated(stage: Stage, step: int, state: Arrays, gradients: Arrays) -> Arrays:
-    tensors = {name: torch.tensor(state[name], dtype=torch.float64) for name in gradients}
-    optimizer = _optimizer(list(tensors.values()), stage, step)
-    for name, tensor in tensors.items():
-        tensor.grad = torch.tensor(gradients[name], dtype=torch.float64)
-        slots = {slot: torch.tensor(state[f"{name}.{slot}"], dtype=torch.float64) for slot in stage.slots}
-        optimizer.state[tensor] = slots | {"step": torch.tensor(float(step), dtype=torch.float64)}
-    optimizer.step()
-    slots = {
-        f"{name}.{slot}": optimizer.state[tensors[name]][slot] for name in tensors for slot in stage.slots
-    }
-    return {name: tensor.numpy() for name, tensor in (tensors | slots).items()}
+# A gradient that is allowed more than this share of its size could hide a fault of 0.1%.
+SHARP = 2.5e-4
 
 
 def _is_finite(update: Update) -> bool:
@@ -66,165 +43,177 @@ def _is_finite(update: Update) -> bool:
     return all(np.abs(array).max() < 1e30 for array in arrays)
 
 
-class _Trajectory:
-    def __init__(self, problem: Problem) -> None:
-        self._problem, self._spec, self._passes = problem, problem.spec, Passes(problem)
-        self._names = list(self._spec.network.parameters)
-        # The stage's update that ties blur least: by how much they do, the update, and its pass.
-        self._sharpest: tuple[float, Update, Expected] | None = None
+@dataclass(frozen=True, eq=False)
+class _Pass:
+    """One forward and backward pass."""
 
-    def _gradients(self, found: Arrays) -> Arrays:
-        return {name: found[f"{name}.gradient"] for name in self._names}
+    state: Arrays
+    rows: Array | None
+    exact: Expected
+    widening: float  # by ties, as a multiple of the rounding's allowance
 
-    def _next_state(self, state: Arrays, *changes: Arrays) -> Arrays:
-        merged = {name: value for change in changes for name, value in change.items()}
-        return {name: merged[name].astype(np.float32) for name in state}
 
-    def _pass(self, state: Arrays, rows: Array | None) -> tuple[Expected, float]:
-        count = len(self._problem.train.x if rows is None else rows)
-        return self._passes.expect(partial(self._passes.training, state, rows, False), count)
+class _StageUpdates:
+    """Chooses and computes the updates of one stage."""
 
-    def update(self, number: int, step: int, state: Arrays, rows: Array | None, note: str = "") -> Update:
-        exact, widening = self._pass(state, rows)
-        after = self._after(self._spec.stages[number], step, state, exact)
-        update = Update(number, step, rows, state, after, note)
-        if _is_finite(update) and (not self._sharpest or widening < self._sharpest[0]):
-            self._sharpest = widening, update, exact
+    def __init__(self, problem: Problem, passes: Passes, number: int) -> None:
+        self._problem, self._passes, self._number = problem, passes, number
+        self._network, self._schedule = problem.spec.network, Schedule(problem, number)
+        self._stage = self._schedule.stage
+        self._small = problem.spec.work_per_step < 1e6 and self._network.size < 1e5
+
+    def make_pass(self, state: Arrays, rows: Array | None, passes: Passes | None = None) -> _Pass:
+        passes, count = passes or self._passes, len(self._problem.train.x if rows is None else rows)
+        return _Pass(state, rows, *passes.expect(partial(passes.training, state, rows, False), count))
+
+    def update(
+        self, made: _Pass, step: int, note: str = "", rate: float | None = None, idle: int = 0
+    ) -> Update:
+        stage = replace(self._stage, lr=rate, schedule="constant") if rate else self._stage
+        after = expect_update(self._network, stage, step, made.state, made.exact, idle)
+        update = Update(self._number, step, made.rows, made.state, after, note, rate, idle)
+        emit(update.label)
         return update
 
-    def _after(self, stage: Stage, step: int, state: Arrays, exact: Expected) -> Expected:
-        """The gradient's allowance goes through the optimizer, so each weight gets what is due to it."""
-        if stage.searches_line:
-            kept = [name for name in exact.values if name not in self._spec.network.statistics]
-            return Expected({name: exact.values[name] for name in kept}, exact.rounding)
-        gradients, slack = self._gradients(exact.values), self._gradients(exact.rounding)
-        slack = {
-            name: slack[name] + 4 * ROUNDOFF * stage.weight_decay * np.abs(state[name]) for name in slack
-        }
-        after, *extremes = (
-            _updated(stage, step, state, {name: gradients[name] + sign * slack[name] for name in gradients})
-            for sign in (0, 1, -1)
-        )
-        # Stored as float32, a beta near 1 leaves few digits in 1 - beta.
-        coarseness = ROUNDOFF * (
-            16 + (0 if stage.optimizer == "sgd" else sum(1 / (1 - b) for b in stage.betas))
-        )
-        rounding = {}
-        for name, value in after.items():
-            change = np.abs(value - state[name] if name in gradients else value)
-            spread = np.maximum(*(np.abs(extreme[name] - value) for extreme in extremes))
-            stored = 4 * ROUNDOFF * np.maximum(np.abs(value), np.abs(state[name])) + 1e-37
-            rounding[name] = (2 * spread + coarseness * change + stored).astype(np.float32)
-        values = {name: exact.values[name] for name in ("loss", *self._spec.network.statistics)}
-        values |= {name: value.astype(np.float32) for name, value in after.items()}
-        return Expected(values, exact.rounding | rounding)
-
-    def stage_updates(self, number: int, weights: Arrays) -> list[Update]:
-        schedule = Schedule(self._problem, number)
-        stage, network = schedule.stage, self._spec.network
-        cheap = self._spec.work_per_step < 1e6 and network.size < 1e5 and number == 0
-        steps = list(range(min(FIRST_LOSSES if cheap else FEWEST_UPDATES, stage.steps)))
-        if stage.schedule != "constant":
-            steps += [stage.step_size - 1, stage.step_size, stage.steps // 2, stage.steps - 1]
-        if schedule.first_short_step is not None and self._spec.work_per_step < 2e8:
-            steps.append(schedule.first_short_step)
-        state, updates = fresh_state(self._spec, stage, weights), []
-        self._sharpest = None
-        extra: list[Update] = []
-        for step in [0] if stage.searches_line else sorted({step for step in steps if step < stage.steps}):
-            rows = schedule.rows(step)
-            short = rows is not None and len(rows) < schedule.batch
-            update = self.update(number, step, state, rows, SHORT_BATCH if short else "")
+    def _in_turn(self, steps: list[int], state: Arrays) -> list[tuple[_Pass, Update]]:
+        """Each update starts from the one before."""
+        made = []
+        for step in steps:
+            rows = self._schedule.rows(step)
+            short = rows is not None and len(rows) < self._schedule.batch
+            own = self.make_pass(state, rows)
+            update = self.update(own, step, "a short batch" if short else "")
             # Past this point the reference itself has diverged, and there is nothing to agree with.
             if not _is_finite(update):
                 break
-            updates.append(update)
-            if not step and self._sharpest and stage.optimizer in ("adam", "adamw"):
-                extra = self._update_that_shows_eps(*self._sharpest[1:])
-            state = self._next_state(state, state, update.after.values)
-        if self._sharpest and stage.batch and self._sharpest[0] > 1:
-            updates += self._update_without_ties(number, updates[-1], stage.batch)
-        if self._sharpest and stage.optimizer == "sgd" and not stage.slots:
-            updates.append(self._magnified(stage, *self._sharpest[1:]))
-        return [update for update in updates + extra if _is_finite(update)]
+            made.append((own, update))
+            state = next_state(state, state, update.after.values)
+        return made
 
-    def _update_that_shows_eps(self, first: Update, exact: Expected) -> list[Update]:
-        """Beside large gradients eps is lost in rounding. Shrinking the last layer shrinks all before it."""
-        stage, network = self._spec.stages[first.stage], self._spec.network
-        last, gradients = f"{network.layers[-1].name}.weight", self._gradients(exact.values)
-        if last not in gradients or last == self._names[0]:
+    def chosen(self, weights: Arrays) -> tuple[list[Update], Expected] | None:
+        """The updates, and the losses of an unbroken run. None where not even the first is finite."""
+        spec, stage = self._problem.spec, self._stage
+        length = 1 if stage.searches_line else LONGEST_RUN if self._small else FEWEST_UPDATES
+        run = self._in_turn(list(range(min(length, stage.steps))), fresh_state(spec, stage, weights))
+        if not run:
+            return None
+        opening = run[: FEWEST_UPDATES if self._number else FIRST_LOSSES]
+        passes, updates = [made for made, _ in opening], [update for _, update in opening]
+        full = [made for made, update in opening if not update.note]
+        sharpest, blurred = min(full, key=lambda made: made.widening), self._blurred(passes)
+        if not stage.searches_line:
+            updates += [self.update(full[-1], step) for step in self._later_steps(len(opening))]
+            updates += self._short_batch(len(opening), full[-1].state)
+        if stage.batch and (sharpest.widening > 1 or blurred):
+            repeated, alone = self._few_rows(full[-1].state, sharpest.widening > 1, blurred)
+            updates += [self.update(made, len(opening) - 1, "rows without ties") for made in repeated]
+            updates += [self.update(made, len(opening) - 1, "a batch of few rows") for made in alone]
+            sharpest = min([sharpest, *repeated], key=lambda made: made.widening)
+        if stage.optimizer == "sgd" and not stage.slots:
+            # Plain SGD shows its gradient only in the weights, whose rounding can swallow a small step.
+            updates.append(self.update(sharpest, stage.steps - 1, "at a magnified rate", MAGNIFYING_RATE))
+        if stage.optimizer in ("adam", "adamw"):
+            updates += self._update_that_shows_eps(*opening[0])
+        if stage.schedule != "constant" and not stage.searches_line:
+            updates += self._updates_at_given_rates(full[0], full[-1])
+        if stage.redraw_every:
+            updates.append(self._after_redraw(full[-1].state, len(opening) - 1))
+        losses = expect_losses(self._problem, self._passes, [update for _, update in run])
+        return [update for update in updates if _is_finite(update)], losses
+
+    def _later_steps(self, start: int) -> list[int]:
+        """A fault that sets in at any step, and stays, shows at the last."""
+        stage = self._stage
+        steps = {stage.steps - 1}
+        if self._small:
+            steps |= {stage.steps * part // SPREAD_UPDATES for part in range(SPREAD_UPDATES)}
+        if stage.schedule != "constant":
+            steps |= {stage.step_size - 1, stage.step_size, stage.steps // 2}
+        return sorted(step for step in steps if start <= step < stage.steps)
+
+    def _short_batch(self, start: int, state: Arrays) -> list[Update]:
+        step = self._schedule.first_short_step
+        if step is None or step < start or self._problem.spec.work_per_step >= 2e8:
             return []
-        other = _updated(replace(stage, eps=4 * stage.eps), 0, first.before, gradients)
+        return [update for _, update in self._in_turn([step], state)]
+
+    def _blurred(self, passes: list[_Pass]) -> set[str]:
+        """The gradients that none of the passes holds sharply, other than those that are zero."""
+        shares = {
+            name: min(made.exact.rounding[name] / np.abs(made.exact.values[name]).max() for made in passes)
+            for name in (f"{weight}.gradient" for weight in self._network.parameters)
+        }
+        return {name for name, share in shares.items() if SHARP < share < 1}
+
+    def _few_rows(self, state: Arrays, tied: bool, blurred: set[str]) -> tuple[list[_Pass], list[_Pass]]:
+        """A large batch holds near ties and long sums, and either can hide a fault. A few rows may not.
+
+        Repeated, they go through the graph that is timed. Alone, they also keep the sums short.
+        """
+        random, batch = generator(self._problem.seed, "rows without ties"), self._schedule.batch
+        flat = any(layer.in_shape[1:] in ((), (1, 1)) for layer in self._network.of_type("batch_norm"))
+        distinct = min(batch, 4 if flat else 1)
+        for _ in range(int(np.clip(1e9 // (distinct * self._network.multiplications), 8, 64))):
+            rows = random.choice(len(self._problem.train.x), distinct, replace=False)
+            emit("looking for rows without ties")
+            if (alone := self.make_pass(state, rows)).widening <= 1:
+                repeated = [self.make_pass(state, np.resize(rows, batch))] if tied else []
+                left = blurred.intersection(*(self._blurred([made]) for made in repeated))
+                return repeated, [alone] if left - self._blurred([alone]) else []
+        return [], []
+
+    def _update_that_shows_eps(self, made: _Pass, first: Update) -> list[Update]:
+        """Beside large gradients eps is lost in rounding. Shrinking the last layer shrinks all before it."""
+        stage, gradients = self._stage, gradients_in(made.exact.values, self._network)
+        earliest, last = next(iter(gradients)), f"{self._network.layers[-1].name}.weight"
+        if last not in gradients or last == earliest:
+            return []
+        other = updated(replace(stage, eps=4 * stage.eps), 0, made.state, gradients)
         if any((np.abs(other[n] - first.after.values[n]) > first.after.rounding[n]).any() for n in gradients):
             return []
-        factor = np.clip(100 * stage.eps / np.abs(gradients[self._names[0]]).max(), ROUNDOFF, 1)
-        state = first.before | {last: (first.before[last] * factor).astype(np.float32)}
-        after = self._after(stage, 0, state, self._pass(state, first.rows)[0])
-        return [replace(first, before=state, after=after, note="gradients shrunk to near eps")]
+        factor = np.clip(100 * stage.eps / np.abs(gradients[earliest]).max(), ROUNDOFF, 1)
+        state = made.state | {last: (made.state[last] * factor).astype(np.float32)}
+        return [self.update(self.make_pass(state, made.rows), 0, "gradients shrunk to near eps")]
 
-    def _magnified(self, stage: Stage, update: Update, exact: Expected) -> Update:
-        """Plain SGD shows its gradient only in the weights, whose rounding can swallow a small step."""
-        stage = replace(stage, lr=MAGNIFYING_RATE, schedule="constant")
-        after = self._after(stage, update.step, update.before, exact)
-        note = ", ".join(filter(None, (update.note, "at a magnified rate")))
-        return replace(update, after=after, note=note, rate=stage.lr)
+    def _updates_at_given_rates(self, first: _Pass, last: _Pass) -> list[Update]:
+        """A schedule may change too little to show within one call, and end at a rate too small to show."""
+        stage = self._stage
+        inside = [
+            self.update(first, step, "inside a call of several", stage.lr, idle=step)
+            for step in range(1, min(LONGEST_CALL if self._small else 2, stage.steps))
+        ]
+        return [*inside, self.update(last, stage.steps - 1, "at the first rate", stage.lr)]
 
-    def _update_without_ties(self, number: int, last: Update, batch: int) -> list[Update]:
-        """A large batch always holds a near tie, which could hide a fault. Few rows, repeated, may not."""
-        random = generator(self._problem.seed, "rows without ties")
-        network = self._spec.network
-        distinct = min(
-            batch,
-            4 if any(layer.in_shape[1:] in ((), (1, 1)) for layer in network.of_type("batch_norm")) else 1,
-        )
-        for _ in range(8):
-            rows = random.choice(len(self._problem.train.x), distinct, replace=False)
-            if self._pass(last.before, rows)[1] <= 1:
-                return [
-                    self.update(number, last.step, last.before, np.resize(rows, batch), "rows without ties")
-                ]
-        return []
-
-    def first_losses(self, updates: list[Update]) -> Expected:
-        """A run left to itself drifts. One in float32, pushed by each update's allowance, shows how far."""
-        schedule = Schedule(self._problem, 0)
-        stage, random = schedule.stage, generator(self._problem.seed, "drift")
-        own = [update for index, update in enumerate(updates) if (update.stage, update.step) == (0, index)]
-        losses, rounding, drift = [], [], 0.0
-        state = own[0].before
-        reach = dict.fromkeys(self._names, np.zeros(()))
-        for update in own:
-            found = self._passes.training(state, update.rows, False, torch.float32)
-            gradients, allowed = self._gradients(found), update.after.rounding
-            losses.append(update.after.values["loss"])
-            drift = max(drift, float(abs(found["loss"] - losses[-1])))
-            direct = sum(float((np.abs(gradients[name]) * reach[name]).sum()) for name in self._names)
-            rounding.append(np.nan_to_num(allowed["loss"] + direct + DRIFT_MARGIN * drift, nan=1e300))
-            if not stage.searches_line:
-                after = _updated(stage, update.step, state, gradients)
-                for name in self._names:
-                    after[name] += allowed[name] * random.choice([-1, 1], after[name].shape)
-                    reach[name] = reach[name] + allowed[name]
-                state = self._next_state(state, found, after)
-        return Expected({"loss": np.array(losses)}, {"loss": np.array(rounding)})
-
-    def reference(self) -> Reference | None:
-        updates: list[Update] = []
-        for number in range(len(self._spec.stages)):
-            updates += self.stage_updates(
-                number, latest(updates).before if updates else self._problem.weights
-            )
-            if not updates:
-                return None
-        x = prediction_input(self._problem)
-        prediction, _ = self._passes.expect(partial(self._passes.evaluation, latest(updates).before, x), 1)
-        return Reference(updates, self.first_losses(updates), prediction)
+    def _after_redraw(self, state: Arrays, step: int) -> Update:
+        problem = self._problem
+        assert problem.spec.equation
+        count = problem.spec.equation.terms[0].points
+        points = np.vstack([problem.fresh_points(count, "parity"), problem.train.x[count:]])
+        redrawn = Passes(replace(problem, train=replace(problem.train, x=points)))
+        update = self.update(self.make_pass(state, None, redrawn), step, "on redrawn points")
+        return replace(update, points=points)
 
 
+@np.errstate(all="ignore")
 def reference(problem: Problem) -> Reference | None:
-    """None where not even the first update is finite."""
-    with np.errstate(all="ignore"):
-        return _Trajectory(problem).reference()
+    """None where the first update of some stage is not finite."""
+    passes, weights = Passes(problem), problem.weights
+    updates: list[Update] = []
+    losses = []
+    for number in range(len(problem.spec.stages)):
+        if not (chosen := _StageUpdates(problem, passes, number).chosen(weights)):
+            return None
+        updates += chosen[0]
+        losses.append(chosen[1])
+        weights = latest(updates).before
+    prediction, _ = passes.expect(partial(passes.evaluation, weights, prediction_input(problem)), 1)
+    return Reference(updates, losses, prediction)
+
+
+@np.errstate(all="ignore")
+def single_update(problem: Problem, number: int, step: int, before: Arrays, rows: Array | None) -> Update:
+    updates = _StageUpdates(problem, Passes(problem), number)
+    return updates.update(updates.make_pass(before, rows), step)
 
 
 def probes(problem: Problem, before: Arrays, rows: Array | None) -> Expected:
