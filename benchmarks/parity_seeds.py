@@ -1,17 +1,22 @@
 """Counts parity's false alarms on the reference models and the examples, in every backend and mode.
 
-python benchmarks/parity_seeds.py [SPEC...] [--seeds 10] [--backend B] [--mode M] [--log FILE]
+python benchmarks/parity_seeds.py [SPEC...] [--seeds 10] [--backend B] [--mode M] [--planted] [--log FILE]
 
 Each outcome is appended to the log, and a later run does only what the log lacks. Delete it after a change to
 the code. Cells get the thorough check, which holds all of `stepmark run`'s, on one thread and with no timing.
+--planted checks the small models that the tests plant faults in, with no fault planted.
 """
 
 import json
+import sys
 from argparse import ArgumentParser
 from collections import Counter
 from itertools import product
 from pathlib import Path
 from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from faults import MODELS
 
 from stepmark.backends.launch import open_session
 from stepmark.backends.registry import BUILT_IN
@@ -22,7 +27,7 @@ from stepmark.services import Services
 from stepmark.suite.adapter import MODES, Setup
 from stepmark.suite.drawing import draw
 from stepmark.suite.errors import Diverged, Unsupported
-from stepmark.suite.loading import load_specs
+from stepmark.suite.loading import build_spec, load_specs
 from stepmark.suite.parity import closeness
 from stepmark.suite.problem import Problem
 from stepmark.suite.spec import Spec
@@ -85,11 +90,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--backend", action="append", choices=list(BUILT_IN))
     parser.add_argument("--mode", action="append", choices=MODES)
+    parser.add_argument("--planted", action="store_true")
     parser.add_argument("--log", type=Path, default=Path("results/parity_seeds.jsonl"))
     given = parser.parse_args()
     given.log.parent.mkdir(parents=True, exist_ok=True)
     setups = [Setup(*cell, "cpu", 1) for cell in product(given.backend or BUILT_IN, given.mode or MODES)]
-    outcomes = run(load_specs(given.specs), given.seeds, setups, given.log)
+    specs = [build_spec(*model) for model in MODELS.items()] if given.planted else load_specs(given.specs)
+    outcomes = run(specs, given.seeds, setups, given.log)
 
     counts = Counter(outcome["status"] for outcome in outcomes)
     unjudged = len(outcomes) - counts["ok"] - counts["mismatch"]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from faults import CONTROLS, FAULTS, Bench, planted, problem_of
@@ -43,22 +44,23 @@ def test_a_native_optimizer_passes_where_it_is_right(bench):
     assert (found.status, found.reason) == ("ok", None)
 
 
-@pytest.mark.parametrize("factor", [1 + 4e-6, 1 + 2e-5, 1 - 4e-5, 1 - 3e-4])
-def test_a_stride_near_one_is_given_as_its_distance_from_one(bench, factor):
-    judge = bench.judge(problem_of("slow-sgd"))
-    with bench.session("pytorch eager", problem_of("slow-sgd")) as (call, setup):
+def test_a_stride_near_one_is_given_as_its_distance_from_one(bench):
+    problem, named = problem_of("slow-sgd"), 0
+    with bench.session("pytorch eager", problem) as (call, setup):
 
-        def at_another_rate(examine, method, update, *rest):
+        def at_another_rate(factor, examine, method, update, *rest):
             if getattr(update, "rate", None):
                 update = replace(update, rate=update.rate * factor)
             return call(examine, method, update, *rest)
 
-        found = judge.judge(at_another_rate, setup, call("first_losses"))
-    assert " 1 times" not in (found.reason or "")
-    if abs(factor - 1) > 1e-5:
-        percent, way = re.search(r"moves ([\d.]+)% (further|less far) than it should", found.reason).groups()
-        assert float(percent) == pytest.approx(100 * abs(factor - 1), rel=0.1)
-        assert (way == "further") == (factor > 1)
+        for excess in (sign * 2.0**-power for sign in (1, -1) for power in range(8, 19)):
+            found = bench.judge(problem).judge(partial(at_another_rate, 1 + excess), setup, [])
+            assert "times as far" not in (found.reason or "")
+            if said := re.search(r"moves ([\d.]+)% (further|less far) than it should", found.reason or ""):
+                named += 1
+                assert float(said[1]) == pytest.approx(100 * abs(excess), rel=0.1)
+                assert (said[2] == "further") == (excess > 0)
+    assert named >= 10
 
 
 def test_a_check_tells_how_far_it_has_come(bench):

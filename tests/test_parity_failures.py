@@ -39,7 +39,7 @@ def test_a_reference_that_cannot_be_built_gives_its_cause(
     break_reference(f"reference {how}")
     # It fails before it needs a framework.
     monkeypatch.setattr("stepmark.services.REFERENCE_BACKEND", "toy")
-    assert bench.stepmark("run", *TOY, "--mode", "eager", "--no-export", "--out", "out")[0] == code
+    assert bench.stepmark("run", *TOY, "--mode", "eager", "--out", "out")[0] == code
     (cell,) = cells_in("out")
     assert (cell.status, cell.parity.status, cell.parity.cause) == ("ok", "unchecked", cause)
     found, printed = bench.stepmark(*PARITY)

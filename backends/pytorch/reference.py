@@ -194,9 +194,19 @@ class _StageUpdates:
         return replace(update, points=points)
 
 
-@np.errstate(all="ignore")
 def reference(problem: Problem) -> Reference | None:
     """None where the first update of some stage is not finite."""
+    threads = torch.get_num_threads()
+    # Other workers start meanwhile, and threads that wait for each other then slow small passes many times.
+    torch.set_num_threads(threads if problem.spec.work_per_step > 1e9 else 1)
+    try:
+        return _reference(problem)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@np.errstate(all="ignore")
+def _reference(problem: Problem) -> Reference | None:
     passes, weights = Passes(problem), problem.weights
     updates: list[Update] = []
     losses = []
