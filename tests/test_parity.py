@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from faults import CONTROLS, FAULTS, Bench, planted, problem_of
@@ -41,6 +42,34 @@ def test_a_native_optimizer_passes_where_it_is_right(bench):
     """So the faults that hand gradients to MindSpore's optimizers are the optimizers' own."""
     found = bench.parity("mindspore eager", problem_of("saturated"), "faults_mindspore:Momentum.plant")
     assert (found.status, found.reason) == ("ok", None)
+
+
+def test_a_stride_near_one_is_given_as_its_distance_from_one(bench):
+    problem, named = problem_of("slow-sgd"), 0
+    with bench.session("pytorch eager", problem) as (call, setup):
+
+        def at_another_rate(factor, examine, method, update, *rest):
+            if getattr(update, "rate", None):
+                update = replace(update, rate=update.rate * factor)
+            return call(examine, method, update, *rest)
+
+        for excess in (sign * 2.0**-power for sign in (1, -1) for power in range(8, 19)):
+            found = bench.judge(problem).judge(partial(at_another_rate, 1 + excess), setup, [])
+            assert "times as far" not in (found.reason or "")
+            if said := re.search(r"moves ([\d.]+)% (further|less far) than it should", found.reason or ""):
+                named += 1
+                assert float(said[1]) == pytest.approx(100 * abs(excess), rel=0.1)
+                assert (said[2] == "further") == (excess > 0)
+    assert named >= 10
+
+
+def test_a_check_tells_how_far_it_has_come(bench):
+    building, checking = [], []
+    judge = Judge(bench, problem_of("redrawn"), tell=building.append)
+    with bench.session("pytorch eager", problem_of("redrawn")) as (call, setup):
+        assert judge.judge(call, setup, call("first_losses"), tell=checking.append).status == "ok"
+    assert building[0] == "starting"
+    assert checking == [*(f"update {number} of 5" for number in range(1, 6)), "evaluation mode"]
 
 
 def test_a_thorough_check_lists_every_quantity(bench):
@@ -97,7 +126,7 @@ def test_without_pytorch_the_status_is_unchecked(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")
     with Services(Options(environment={"PYTHONPATH": str(tmp_path)})) as services:
         found = Judge(services, problem_of("mlp")).judge(None, Setup("mindspore", "eager", "cpu", 1), [])
-    assert found.status == "unchecked"
+    assert (found.status, found.cause) == ("unchecked", "not_installed")
     assert "torch is not installed" in found.reason
 
 
