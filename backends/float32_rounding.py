@@ -6,12 +6,12 @@ from stepmark.backends.session import runtime
 from stepmark.suite.adapter import Setup
 from stepmark.suite.exports import LOGISTIC_OPS
 from stepmark.suite.graph import Graph, Node, Value
+from stepmark.suite.parity import MARGIN, ROUNDOFF
 from stepmark.suite.problem import Problem, generator
 from stepmark.suite.programs import Program, formulas_program, network_program
 from stepmark.suite.spec import Array, Arrays, Formula
 
-# As in parity's measurement, whose module needs PyTorch.
-ROUNDOFF, MARGIN, PASSES = 2.0**-24, 32, 6
+PASSES = 6
 
 
 def _program(problem: Problem, formulas: dict[str, Formula] | None) -> Program:

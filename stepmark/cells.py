@@ -9,7 +9,7 @@ from typing import Any
 
 from stepmark.backends.launch import open_session
 from stepmark.backends.worker import Remote, Worker, WorkerError, WorkerTimeout
-from stepmark.checking import Judge
+from stepmark.checking import Judge, Tell
 from stepmark.folders import cell_file
 from stepmark.gate import scheduler
 from stepmark.options import Options
@@ -101,7 +101,7 @@ class CellRun:
             with self._guarded("timing"):
                 self._clocked(self._session.release)
 
-    def check(self, problem: Problem, judge: Judge, thorough: bool = False) -> None:
+    def check(self, problem: Problem, judge: Judge, tell: Tell, thorough: bool = False) -> None:
         cell = self.cell
         with self._guarded("building the step"):
             self._session = self._clocked(open_session, self._worker, problem, self._setup)
@@ -111,7 +111,7 @@ class CellRun:
         if cell.status == "ok":
             with self._guarded("checking parity"):
                 started = monotonic()
-                cell.parity = judge.judge(self._call, self._setup, cell.first_losses, thorough)
+                cell.parity = judge.judge(self._call, self._setup, cell.first_losses, thorough, tell)
                 cell.parity.seconds = monotonic() - started
 
     def start_timing(self) -> float:

@@ -77,13 +77,13 @@ class Judge:
         if tell:
             tell("starting")
         try:
-            self.reference = self._ask("reference")
+            self.reference = self._ask("reference", tell=tell)
         except _NoReference as error:
             self.cause, self.excuse = error.cause, str(error)
 
-    def _ask(self, function: str, *arguments: Any) -> Any:
+    def _ask(self, function: str, *arguments: Any, tell: Tell | None = None) -> Any:
         try:
-            return self._services.reference(function, self.problem, *arguments)
+            return self._services.reference(function, self.problem, *arguments, on_event=tell)
         except NotInstalled as error:
             raise _NoReference("not_installed", f"no float64 reference: {error}") from error
         except Unsupported as error:

@@ -16,7 +16,7 @@ from stepmark.cells import CellRun
 from stepmark.checking import Judge
 from stepmark.folders import cell_file
 from stepmark.options import Options
-from stepmark.progress import Listener, name
+from stepmark.progress import Listener, name, teller
 from stepmark.rounds import take_turns
 from stepmark.selection import Slot
 from stepmark.services import Service, Services
@@ -106,7 +106,7 @@ class Group:
         return [cell for cell in self._cells if self._awaits_export(cell)]
 
     def prepare(self) -> None:
-        self._listener.working(f"{self._cells[0].title}: starting workers, and computing the reference")
+        self._listener.working(f"{self._cells[0].title}: starting workers")
         self._runs = {cell.key: CellRun(self._services, cell, self._folder) for cell in self._due}
         self._preparing = [self._services.meanwhile(run.start) for run in self._runs.values()]
         self._preparing.append(self._services.meanwhile(self._draw))
@@ -114,7 +114,8 @@ class Group:
     def _draw(self) -> None:
         self._problem = draw(self._spec, self._seed)
         if self._due:
-            self._judge = Judge(self._services, self._problem)
+            tell = teller(self._listener, f"{self._cells[0].title}: computing the reference")
+            self._judge = Judge(self._services, self._problem, tell)
 
     def wait(self) -> None:
         for future in self._preparing:
@@ -152,8 +153,8 @@ class Group:
     def _check_and_time(self, runs: Sequence[CellRun]) -> None:
         for run in runs:
             if run.cell.status == "ok":
-                self._listener.working(f"{name(run.cell)}: compiling and checking parity")
-                run.check(self._problem, self._judge)
+                tell = teller(self._listener, f"{name(run.cell)}: compiling and checking parity")
+                run.check(self._problem, self._judge, tell)
         self._listener.working(f"{self._cells[0].title}: timing")
         take_turns(runs)
 

@@ -1,7 +1,7 @@
 """What the terminal shows while a run goes on."""
 
 import threading
-from statistics import fmean
+from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from stepmark.reports.text import duration, one_line
+from stepmark.reports.text import one_line
 from stepmark.suite.results import Cell, Progress
 
 _COLOURS = {"ok": "green", "met": "green", "unsupported": "yellow", "unchecked": "yellow"}
@@ -44,6 +44,12 @@ class Silent:
 def name(cell: Cell) -> str:
     device, seed = " gpu" if cell.device == "gpu" else "", f" seed {cell.seed}" if cell.seed else ""
     return f"{cell.title} {cell.backend} {cell.mode}{device}{seed}"
+
+
+def teller(listener: Listener, subject: str) -> Callable[[str], None]:
+    """Passes on how far one piece of work has come."""
+    listener.working(subject)
+    return lambda phrase: listener.working(f"{subject}, {phrase}")
 
 
 def status(word: str) -> tuple[str, str]:
@@ -101,10 +107,8 @@ class Terminal:
         if cell.status != "ok":
             self._print(cell, status(cell.status), f": {cell.reason}")
             return
-        parts: list[str | tuple[str, str]] = [
-            f"about {duration(fmean(cell.step_seconds)):>7} a step   parity ",
-            status(cell.parity.status),
-        ]
+        # No step time yet: one process can be several times slower than the next.
+        parts: list[str | tuple[str, str]] = ["parity ", status(cell.parity.status)]
         if cell.target_met is not None:
             parts += ["   target ", status("met" if cell.target_met else "missed")]
         self._print(cell, *parts)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import combinations, count
 from math import ceil
+from time import monotonic
 from uuid import uuid4
 
 from stepmark.backends.worker import Worker
@@ -26,6 +27,7 @@ FEWEST_TURNS, MOST_TURNS = 2, 6
 SECONDS_OF_TURNS = 0.4  # for the slowest cell, where its steps are too long for MOST_TURNS to fit
 ROUNDS_ALONE = 3  # for a cell that is compared with none: enough to outvote one stray process
 MOST_ROUNDS = 9
+SECONDS_TO_NARROW = 60  # once the later rounds have taken this long, none is added for a wide interval
 WIDE = 1.15  # the upper end of an interval that is worth more rounds, over its ratio
 MODELS_IN_A_PROCESS = 16  # frameworks keep what they have compiled
 
@@ -43,7 +45,7 @@ def take_turns(runs: Sequence[CellRun]) -> None:
         run.end_timing(round_id)
 
 
-def needs_round(cells: Sequence[Cell], options: Options) -> bool:
+def needs_round(cells: Sequence[Cell], options: Options, may_narrow: bool) -> bool:
     """Reports pool the rounds of all seeds, so the seeds share out those that a ratio needs."""
     if not cells:
         return False
@@ -52,10 +54,11 @@ def needs_round(cells: Sequence[Cell], options: Options) -> bool:
         return max(shared, 1) < options.processes  # each cell has had one, if not all together
     if len(cells) == 1:
         return shared < ROUNDS_ALONE and options.seeds < ROUNDS_ALONE
-    estimates = (stated_ratio(paired_ratios(*pair)) for pair in combinations(cells, 2))
-    return shared < ceil(FEWEST_PAIRS / options.seeds) or (
-        shared < MOST_ROUNDS and any(each and each.high > WIDE * each.ratio for each in estimates)
-    )
+    if shared < ceil(FEWEST_PAIRS / options.seeds):
+        return True
+    compared = ((a, b) for a, b in combinations(cells, 2) if a.mode == b.mode or a.backend == b.backend)
+    estimates = filter(None, (stated_ratio(paired_ratios(*pair)) for pair in compared))
+    return may_narrow and shared < MOST_ROUNDS and any(each.high > WIDE * each.ratio for each in estimates)
 
 
 class LaterRounds:
@@ -71,11 +74,16 @@ class LaterRounds:
         """Seeds never share a process, since their rounds count as independent."""
         for seed, models in self._by_seed.items():
             for start in range(0, len(models), MODELS_IN_A_PROCESS):
+                began, some = monotonic(), models[start : start + MODELS_IN_A_PROCESS]
                 for number in count(2):
-                    if not self._round(number, seed, models[start : start + MODELS_IN_A_PROCESS]):
+                    # Never in the first pass, so that resuming a finished run adds nothing.
+                    may_narrow = number > 2 and monotonic() - began < SECONDS_TO_NARROW
+                    if not self._round(number, seed, some, may_narrow):
                         break
 
-    def _round(self, number: int, seed: int, models: Sequence[tuple[Spec, list[Cell]]]) -> bool:
+    def _round(
+        self, number: int, seed: int, models: Sequence[tuple[Spec, list[Cell]]], may_narrow: bool
+    ) -> bool:
         """Tells whether any model needed one."""
         services, timed = self._services, []
         workers: dict[Setup, Worker] = {}
@@ -89,7 +97,7 @@ class LaterRounds:
 
             for spec, cells in models:
                 cells[:] = [cell for cell in cells if cell.status == "ok"]
-                if needs_round(cells, services.options):
+                if needs_round(cells, services.options, may_narrow):
                     self._listener.working(f"{cells[0].title}: timing in fresh processes, round {number}")
                     timed += cells
                     runs = [CellRun(services, cell, None, worker_for(cell)) for cell in cells]

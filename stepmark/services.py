@@ -25,11 +25,11 @@ class Service:
         self._worker: Worker | None = None
         self._lock = threading.Lock()
 
-    def call(self, function: str, *arguments: Any) -> Any:
+    def call(self, function: str, *arguments: Any, on_event: Callable[[Any], None] | None = None) -> Any:
         with self._lock:
             if not (self._worker and self._worker.alive):
                 self._worker = self._services.start(self.setup, self._python)
-            return self._worker.call(function, *arguments)
+            return self._worker.call(function, *arguments, on_event=on_event)
 
 
 class Services:
@@ -67,11 +67,11 @@ class Services:
             "onnxruntime", Setup(REFERENCE_BACKEND, "eager", device, threads, self.options.tf32)
         )
 
-    def reference(self, function: str, *arguments: Any) -> Any:
+    def reference(self, function: str, *arguments: Any, on_event: Callable[[Any], None] | None = None) -> Any:
         """Calls a function of the float64 reference. Raises Unsupported where its framework is missing."""
         service = self.framework(REFERENCE_BACKEND)
         service.call("stepmark.backends.session:start", service.setup)
-        return service.call(f"{REFERENCE}:{function}", *arguments)
+        return service.call(f"{REFERENCE}:{function}", *arguments, on_event=on_event)
 
     def meanwhile(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._threads.submit(function, *arguments)

@@ -20,6 +20,9 @@ from stepmark.suite.stepping import Stepper
 from stepmark.suite.weights import flatten, unflatten
 
 FIRST_LOSSES = 10
+ROUNDOFF = 2.0**-24
+# Other kernels add in other orders, and their exp and tanh are off by more than one rounding.
+MARGIN = 32
 DROPOUT_SIGMAS = 6
 
 

@@ -68,7 +68,7 @@ def test_a_check_tells_how_far_it_has_come(bench):
     judge = Judge(bench, problem_of("redrawn"), tell=building.append)
     with bench.session("pytorch eager", problem_of("redrawn")) as (call, setup):
         assert judge.judge(call, setup, call("first_losses"), tell=checking.append).status == "ok"
-    assert building[0] == "starting"
+    assert building == ["starting", *(f"update {n}" for n in range(1, 5)), "update 4 (on redrawn points)"]
     assert checking == [*(f"update {number} of 5" for number in range(1, 6)), "evaluation mode"]
 
 

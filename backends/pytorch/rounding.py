@@ -19,14 +19,11 @@ from torch.nn import functional
 from stepmark.backends.pytorch.arrays import fill, to_numpy
 from stepmark.backends.pytorch.layers import LOSSES, Modules
 from stepmark.suite.formula import evaluate, solution
-from stepmark.suite.parity import Expected, dropout_masks
+from stepmark.suite.parity import MARGIN, ROUNDOFF, Expected, dropout_masks
 from stepmark.suite.problem import Problem, generator
 from stepmark.suite.programs import probed_formulas
 from stepmark.suite.spec import Array, Arrays, Equation, Formula, Layer
 
-ROUNDOFF = 2.0**-24
-# Other kernels add in other orders, and their exp and tanh are off by more than one rounding.
-MARGIN = 32
 TIE_WIDTH = 4
 TIE_MARGIN = 3
 

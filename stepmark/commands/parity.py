@@ -12,7 +12,7 @@ from stepmark.cells import CellRun
 from stepmark.checking import Judge
 from stepmark.groups import blank_cell
 from stepmark.options import Options
-from stepmark.progress import name, status
+from stepmark.progress import Terminal, name, status, teller
 from stepmark.runner import jobs
 from stepmark.services import Services
 from stepmark.suite.drawing import draw
@@ -24,17 +24,17 @@ from stepmark.suite.weights_file import with_weights
 
 def parity(specs: Sequence[Spec], options: Options, weights: Path | None) -> ExitCode:
     console, cells = Console(highlight=False), []
-    with Services(options) as services:
+    with Services(options) as services, Terminal(console) as terminal:
         slots = selection.slots(services)
         for spec, seed in jobs(specs, options):
             problem = with_weights(draw(spec, seed), weights) if weights else draw(spec, seed)
             runs = [CellRun(services, blank_cell(spec, seed, slot, options), None) for slot in slots]
             starts = [services.meanwhile(run.start) for run in runs]
-            judge = Judge(services, problem)
+            judge = Judge(services, problem, teller(terminal, f"{spec.name}: computing the reference"))
             for run, start in zip(runs, starts, strict=True):
                 start.result()
                 if run.cell.status == "ok":
-                    run.check(problem, judge, thorough=True)
+                    run.check(problem, judge, teller(terminal, name(run.cell)), thorough=True)
                 run.close()
                 cells.append(run.cell)
                 _show(run.cell, console)
