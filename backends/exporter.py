@@ -4,11 +4,11 @@ from pathlib import Path
 
 from stepmark.backends.session import runtime
 from stepmark.suite.adapter import Setup
-from stepmark.suite.exports import float64_ends, needing_onnx_packages
-from stepmark.suite.inference import forward_pass
-from stepmark.suite.problem import Problem
+from stepmark.suite.aliases import Array, Arrays, Formula
+from stepmark.suite.measure.exports import float64_ends, needing_onnx_packages
+from stepmark.suite.measure.inference import forward_pass
 from stepmark.suite.programs import formulas_program, layers_program, model_program
-from stepmark.suite.spec import Array, Arrays, Formula
+from stepmark.suite.spec.problem import Problem
 
 # No batch size that the file is verified at, and not 1, which exporters take for a constant.
 EXPORT_BATCH = 3

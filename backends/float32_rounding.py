@@ -4,12 +4,12 @@ import numpy as np
 
 from stepmark.backends.session import runtime
 from stepmark.suite.adapter import Setup
-from stepmark.suite.exports import LOGISTIC_OPS
-from stepmark.suite.graph import Graph, Node, Value
-from stepmark.suite.parity import MARGIN, ROUNDOFF
-from stepmark.suite.problem import Problem, generator
+from stepmark.suite.aliases import Array, Arrays, Formula
+from stepmark.suite.graph.nodes import Graph, Node, Value
+from stepmark.suite.measure.exports import LOGISTIC_OPS
+from stepmark.suite.measure.parity import MARGIN, ROUNDOFF
 from stepmark.suite.programs import Program, formulas_program, network_program
-from stepmark.suite.spec import Array, Arrays, Formula
+from stepmark.suite.spec.problem import Problem, generator
 
 PASSES = 6
 

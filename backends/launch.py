@@ -5,12 +5,12 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from stepmark.backends.process.worker import PACKAGE, Remote, Worker
 from stepmark.backends.registry import backend
-from stepmark.backends.worker import PACKAGE, Remote, Worker
 from stepmark.suite.adapter import Setup
-from stepmark.suite.machine import usable_cores
-from stepmark.suite.problem import Problem
+from stepmark.suite.records.machine import usable_cores
 from stepmark.suite.spec import Spec
+from stepmark.suite.spec.problem import Problem
 
 
 def choose_threads(spec: Spec, backend_name: str, mode: str, requested: int | None) -> int:

@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from stepmark.suite.adapter import Setup
 from stepmark.suite.errors import InputError, nearest
 from stepmark.suite.files import cache_folder
-from stepmark.suite.machine import has_avx512
+from stepmark.suite.records.machine import has_avx512
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ BUILT_IN = {
     ),
 }
 REFERENCE_BACKEND = "pytorch"
-REFERENCE = "stepmark.backends.pytorch.reference"
+REFERENCE = "stepmark.backends.reference.trajectory"
 
 
 @cache

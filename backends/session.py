@@ -11,19 +11,21 @@ from typing import Any
 
 import numpy as np
 
+from stepmark.backends.process.serving import emit
 from stepmark.backends.registry import backend
-from stepmark.backends.serving import emit
-from stepmark.suite import machine, parity, timing
+from stepmark.suite import timing
 from stepmark.suite.adapter import Runtime, Setup
+from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.errors import NotInstalled
-from stepmark.suite.inference import time_forward_pass
-from stepmark.suite.pictures import picture
-from stepmark.suite.problem import Problem
-from stepmark.suite.results import Check, Choices, Inference, Progress
-from stepmark.suite.scoring import Scorer
-from stepmark.suite.spec import Array, Arrays
-from stepmark.suite.stepping import Stepper
-from stepmark.suite.training import Trained, Training, check_finite
+from stepmark.suite.measure import parity
+from stepmark.suite.measure.inference import time_forward_pass
+from stepmark.suite.measure.plot_data import picture
+from stepmark.suite.records import machine
+from stepmark.suite.records.results import Check, Choices, Inference, Progress
+from stepmark.suite.spec.problem import Problem
+from stepmark.suite.training.loop import Trained, Training, check_finite
+from stepmark.suite.training.scoring import Scorer
+from stepmark.suite.training.stepping import Stepper
 
 # Variables that change what a library does, so a cell records them.
 _TUNING_VARIABLES = (

@@ -20,9 +20,9 @@ from turns import Side, positive, print_table
 from stepmark.backends.launch import open_session
 from stepmark.reports.text import number
 from stepmark.suite.adapter import Setup
-from stepmark.suite.drawing import draw
-from stepmark.suite.loading import load_spec
-from stepmark.suite.problem import Problem
+from stepmark.suite.loading.sampling import draw
+from stepmark.suite.loading.specs import load_spec
+from stepmark.suite.spec.problem import Problem
 
 TARGET = 1e-3
 PYTORCH = Setup("pytorch", "compiled", "cpu", 1)

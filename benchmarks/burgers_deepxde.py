@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepmark.suite.scoring import value_metrics
-from stepmark.suite.spec import Samples
+from stepmark.suite.spec.sources import Samples
+from stepmark.suite.training.scoring import value_metrics
 
 ADAM_STEPS = 15_000
 SCORE_EVERY = 50  # evaluations of the loss

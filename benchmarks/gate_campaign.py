@@ -21,7 +21,7 @@ from pytest_benchmark.utils import parse_compare_fail
 from scipy.stats import mannwhitneyu
 
 from stepmark.reports.text import markdown_table
-from stepmark.suite.verdicts import Pair, simulate
+from stepmark.suite.stats.verdicts import Pair, simulate
 
 HERE = Path(__file__).resolve().parent
 # Each suite's file, and the tests in it that PLANT=1 slows down.

@@ -14,8 +14,8 @@ from mindspore import Tensor, nn, ops
 
 from stepmark.backends.session import runtime
 from stepmark.suite.adapter import Setup
-from stepmark.suite.problem import Problem
-from stepmark.suite.spec import Array
+from stepmark.suite.aliases import Array
+from stepmark.suite.spec.problem import Problem
 
 Objective = tuple[Callable[..., Tensor], list[Array]]  # a loss, and the arrays that it takes
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn, optim
 from torch.nn.functional import cross_entropy, mse_loss
 
 from stepmark.suite.adapter import Setup
-from stepmark.suite.problem import Problem
-from stepmark.suite.spec import Array
+from stepmark.suite.aliases import Array
+from stepmark.suite.spec.problem import Problem
 
 Loss = Callable[[Tensor | None], Tensor]  # of a batch's row numbers, or None for all rows
 

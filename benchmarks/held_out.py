@@ -10,11 +10,11 @@ from turns import HERE, Comparison, Side, cell, measure, parser, print_compariso
 
 from stepmark.backends.launch import open_session
 from stepmark.reports.text import number
-from stepmark.suite.drawing import draw
-from stepmark.suite.loading import build_spec, load_spec
-from stepmark.suite.problem import Problem
+from stepmark.suite.loading.sampling import draw
+from stepmark.suite.loading.spec_files import read
+from stepmark.suite.loading.specs import build_spec, load_spec
 from stepmark.suite.spec import Spec
-from stepmark.suite.spec_files import read
+from stepmark.suite.spec.problem import Problem
 
 SPECS = {path.stem: path for path in sorted((HERE / "specs").glob("*.toml"))}
 GROWTH = 10
@@ -46,7 +46,7 @@ def cost(problem: Problem, side: Side) -> Cost:
     """In a worker of its own, since a process keeps the memory of earlier models."""
     with side.start() as worker:
         worker.call("stepmark.backends.session:start", side.setup)
-        idle = worker.call("stepmark.suite.machine:peak_memory")
+        idle = worker.call("stepmark.suite.records.machine:peak_memory")
         session = open_session(worker, problem, side.setup)
         session.call("warm_up")
         session.call("reset_peak_memory")

@@ -14,12 +14,12 @@ from statistics import median
 
 from turns import print_table
 
-from stepmark.options import Options
 from stepmark.reports.text import number
 from stepmark.runner import run
+from stepmark.settings.options import Options
 from stepmark.suite.adapter import MODES
-from stepmark.suite.loading import load_specs
-from stepmark.suite.ratios import paired_ratios, stated_ratio
+from stepmark.suite.loading.specs import load_specs
+from stepmark.suite.stats.ratios import paired_ratios, stated_ratio
 
 SLOWED = 8
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from faults import CONTROLS, FAULTS, Bench, problem_of
 
-from stepmark.suite.parity import latest
-from stepmark.suite.results import Parity
-from stepmark.suite.spec import Array
+from stepmark.suite.aliases import Array
+from stepmark.suite.measure.parity import latest
+from stepmark.suite.records.results import Parity
 
 RULES = ("Outputs within 1e-4", "Cosine above 0.99")
 

@@ -15,23 +15,23 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from faults import MODELS
 
 from stepmark.backends.launch import open_session
+from stepmark.backends.process.worker import Worker, WorkerError
 from stepmark.backends.registry import BUILT_IN
-from stepmark.backends.worker import Worker, WorkerError
-from stepmark.checking import Judge
-from stepmark.options import Options
-from stepmark.services import Services
+from stepmark.runs.parity_judge import Judge
+from stepmark.runs.pool import WorkerPool
+from stepmark.settings.options import Options
 from stepmark.suite.adapter import MODES, Setup
-from stepmark.suite.drawing import draw
 from stepmark.suite.errors import Diverged, Unsupported
-from stepmark.suite.loading import build_spec, load_specs
-from stepmark.suite.parity import closeness
-from stepmark.suite.problem import Problem
+from stepmark.suite.loading.sampling import draw
+from stepmark.suite.loading.spec_files import default_suite
+from stepmark.suite.loading.specs import build_spec, load_specs
+from stepmark.suite.measure.parity import closeness
 from stepmark.suite.spec import Spec
-from stepmark.suite.spec_files import default_suite
+from stepmark.suite.spec.problem import Problem
 
 EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.toml"))
 # A worker keeps every session's data and graphs, so it is replaced now and then.
@@ -60,18 +60,18 @@ def run(specs: list[Spec], seeds: int, setups: list[Setup], log: Path) -> list[O
     done = {(o["cell"], o["spec_hash"]): o for o in earlier if o["status"] in ("ok", "mismatch")}
     workers: dict[Setup, Worker] = {}
     sessions: Counter[Setup] = Counter()
-    with Services(Options()) as services:
+    with WorkerPool(Options()) as pool:
         for seed, spec in product(range(seeds), specs):
             due = [setup for setup in setups if (_key(spec, seed, setup), spec.hash) not in done]
             if not due:
                 continue
             problem = draw(spec, seed)
-            judge = Judge(services, problem)
+            judge = Judge(pool, problem)
             for setup in due:
                 if setup in workers and sessions[setup] % SESSIONS_PER_WORKER == 0:
                     workers[setup].close()
                 if setup not in workers or not workers[setup].alive:
-                    workers[setup] = services.start(setup)
+                    workers[setup] = pool.start(setup)
                 sessions[setup] += 1
                 cell = _key(spec, seed, setup)
                 outcome = {"cell": cell, "spec_hash": spec.hash} | check(

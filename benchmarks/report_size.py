@@ -12,8 +12,8 @@ from itertools import count, islice
 from pathlib import Path
 from time import perf_counter
 
-from stepmark.suite.results import Results
-from stepmark.suite.results_file import read_results
+from stepmark.suite.records.results import Results
+from stepmark.suite.storage.results_file import read_results
 
 CELLS = 1000
 
@@ -30,8 +30,8 @@ def repeated(run: Results, as_seeds: bool) -> Results:
 def main(path: Path) -> None:
     run = read_results(path)
     start = perf_counter()
-    from stepmark.reports.frames import Frames
-    from stepmark.reports.write import write_reports
+    from stepmark.reports.analysis.frames import Frames
+    from stepmark.reports.render.write import write_reports
 
     print(f"imports: {perf_counter() - start:.1f} s")
     cases = {"the run": run, "more models": repeated(run, False), "more seeds": repeated(run, True)}

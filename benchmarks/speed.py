@@ -8,11 +8,11 @@ from dataclasses import replace
 from turns import Comparison, Side, cell, measure, parser, print_comparisons, save
 
 from stepmark.suite.adapter import MODES
-from stepmark.suite.drawing import draw
-from stepmark.suite.loading import load_spec
-from stepmark.suite.machine import has_avx512
-from stepmark.suite.problem import Problem
-from stepmark.suite.spec_files import default_suite
+from stepmark.suite.loading.sampling import draw
+from stepmark.suite.loading.spec_files import default_suite
+from stepmark.suite.loading.specs import load_spec
+from stepmark.suite.records.machine import has_avx512
+from stepmark.suite.spec.problem import Problem
 
 # The variables that MindSpore's cells get, and so their peers too: the value, and the stock one.
 SETTINGS = {"ONEDNN_MAX_CPU_ISA": ("AVX2", "ALL"), "MS_DEV_HOST_BLOCKING_RUN": ("1", "0")}

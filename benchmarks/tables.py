@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 
-from stepmark.suite.tables import load_file
+from stepmark.suite.data.tables import load_file
 
 REPEATS = 3
 # Each form: how a clean text is rewritten, and what pandas must be told to read it.

@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 
 from stepmark.backends.launch import choose_threads, open_session, start_worker
+from stepmark.backends.process import scheduler
+from stepmark.backends.process.worker import Remote, Worker
 from stepmark.backends.registry import BUILT_IN
-from stepmark.backends.worker import Remote, Worker
-from stepmark.gate import scheduler
 from stepmark.reports.text import number, times
 from stepmark.suite.adapter import DEVICES, Setup
-from stepmark.suite.problem import Problem
-from stepmark.suite.ratios import FEWEST_PAIRS, stated_ratio
+from stepmark.suite.spec.problem import Problem
+from stepmark.suite.stats.ratios import FEWEST_PAIRS, stated_ratio
 
 HERE = Path(__file__).resolve().parent
 TURN_SECONDS = 0.05

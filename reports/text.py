@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from math import isfinite
 
-from stepmark.suite.ratios import Estimate
+from stepmark.suite.stats.ratios import Estimate
 
 MISSING = "–"
 # Control characters, lone surrogates and non-characters: XML forbids them and terminals obey some.

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from stepmark import config, flags, folders, selection, sweeps
-from stepmark.options import Options
-from stepmark.progress import Silent, Terminal
-from stepmark.reports.frames import Frames
-from stepmark.reports.frames import load_results as load_results
+from stepmark.reports.analysis.frames import Frames
+from stepmark.reports.analysis.frames import load_results as load_results
 from stepmark.runner import run_and_report
-from stepmark.suite import loading, spec_files
+from stepmark.runs import folders, selection
+from stepmark.runs.progress import Silent, Terminal
+from stepmark.settings import config, sweeps
+from stepmark.settings.options import Options, split_names
 from stepmark.suite.adapter import MODES
 from stepmark.suite.errors import ExitCode, InputError, at
+from stepmark.suite.loading import spec_files
+from stepmark.suite.loading import specs as loading
 from stepmark.suite.spec import Spec
 
 Place = str | os.PathLike[str]
@@ -108,7 +110,7 @@ def _specs(
 
 
 def _names(given: Names) -> tuple[str, ...]:
-    return flags.names(given if given is None or isinstance(given, str) else ",".join(map(str, given)))
+    return split_names(given if given is None or isinstance(given, str) else ",".join(map(str, given)))
 
 
 def run(

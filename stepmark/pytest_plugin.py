@@ -15,6 +15,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("stepmark"):
-        from stepmark.gate.spec_tests import SpecTests
+        from stepmark.gate.specs.spec_tests import SpecTests
 
         config.pluginmanager.register(SpecTests(config))

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from stepmark.suite.problem import Problem
+from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.programs import Program
-from stepmark.suite.results import Choices
-from stepmark.suite.spec import Array, Arrays, Stage
+from stepmark.suite.records.results import Choices
+from stepmark.suite.spec.optimizers import Stage
+from stepmark.suite.spec.problem import Problem
 
 MODES = ("eager", "compiled")
 DEVICES = ("cpu", "gpu")

@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from stepmark.suite.formula import derivatives, evaluate, solution
-from stepmark.suite.graph import FUNCTIONS, Graph, Node, Value, ancestors, linear_op
-from stepmark.suite.problem import Problem
-from stepmark.suite.spec import Equation, Formula, Layer, Spec, Term
-from stepmark.suite.taylor import Taylor
+from stepmark.suite.aliases import Formula
+from stepmark.suite.graph.nodes import FUNCTIONS, Graph, Node, Value, ancestors, linear_op
+from stepmark.suite.graph.taylor import Taylor
+from stepmark.suite.spec import Spec
+from stepmark.suite.spec.formula import derivatives, evaluate, solution
+from stepmark.suite.spec.layers import Layer
+from stepmark.suite.spec.problem import Problem
+from stepmark.suite.spec.sources import Equation, Term
 
 
 @dataclass(frozen=True, eq=False)

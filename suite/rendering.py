@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from stepmark.suite.errors import Unsupported
-from stepmark.suite.graph import Node, Value
+from stepmark.suite.graph.nodes import Node, Value
 from stepmark.suite.programs import Program
 
 # A template over the operands {0}, {1}, ... and the attributes {a[0]}, ...; or a function from the

@@ -15,10 +15,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
-def services():
+def pool():
     """Workers that the tests of one process share, since starting a framework takes seconds."""
-    from stepmark.options import Options
-    from stepmark.services import Services
+    from stepmark.runs.pool import WorkerPool
+    from stepmark.settings.options import Options
 
-    with Services(Options()) as shared:
+    with WorkerPool(Options()) as shared:
         yield shared

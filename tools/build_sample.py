@@ -1,4 +1,4 @@
-"""Rebuilds the packaged Fashion-MNIST sample, and prints the checksum that suite/datasets.py expects.
+"""Rebuilds the packaged Fashion-MNIST sample, and prints the checksum that suite/data/datasets.py expects.
 
 python tools/build_sample.py
 """
@@ -7,9 +7,9 @@ import hashlib
 
 import numpy as np
 
-from stepmark.suite.datasets import SAMPLE_FILE, SAMPLE_FOLDER, load_dataset
+from stepmark.suite.data.datasets import SAMPLE_FILE, SAMPLE_FOLDER, load_dataset
 from stepmark.suite.files import replacing
-from stepmark.suite.spec import Samples
+from stepmark.suite.spec.sources import Samples
 
 SEED = 0
 TRAIN_PER_CLASS = 400

@@ -15,10 +15,11 @@ from mindspore import Tensor, ops
 from stepmark.backends.mindspore.ops import to_numpy
 from stepmark.backends.mindspore.trainer import Trainer, fill, row_numbers, variables
 from stepmark.suite.adapter import Plan
-from stepmark.suite.problem import Problem
+from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.programs import loss_program, network_program
-from stepmark.suite.schedules import update_terms
-from stepmark.suite.spec import Array, Arrays, Stage
+from stepmark.suite.spec.optimizers import Stage
+from stepmark.suite.spec.problem import Problem
+from stepmark.suite.training.schedules import update_terms
 
 UNROLL = 8
 UNROLL_BELOW_WORK = 1e6

@@ -8,11 +8,11 @@ from stepmark.backends.mindspore.layers import LOSSES, Cells
 from stepmark.backends.mindspore.ops import native_dropout, to_numpy
 from stepmark.backends.mindspore.trainer import Trainer, fill, row_numbers
 from stepmark.suite.adapter import Plan
-from stepmark.suite.problem import Problem
+from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.programs import loss_program
-from stepmark.suite.schedules import update_terms
-from stepmark.suite.spec import Array, Arrays
-from stepmark.suite.weights import unflatten
+from stepmark.suite.spec.problem import Problem
+from stepmark.suite.spec.weights import unflatten
+from stepmark.suite.training.schedules import update_terms
 
 
 class Eager(Trainer):

@@ -7,7 +7,8 @@ from mindspore import Parameter, Tensor, nn
 from mindspore import ops as native
 
 from stepmark.backends.mindspore import ops
-from stepmark.suite.spec import Layer, Spec
+from stepmark.suite.spec import Spec
+from stepmark.suite.spec.layers import Layer
 
 _PARTS = {"running_mean": "moving_mean", "running_var": "moving_variance"}
 _NORM_PARTS = _PARTS | {"weight": "gamma", "bias": "beta"}

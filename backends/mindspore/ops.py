@@ -8,8 +8,8 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 from mindspore.ops.operations._grad_ops import TanhGrad
 
+from stepmark.suite.aliases import Array, Shape, Size2d
 from stepmark.suite.rendering import ARITHMETIC, Rule, Target
-from stepmark.suite.spec import Array, Pair, Shape
 
 Op = Callable[..., Any]
 TANH_NOTE = "from tanh(x / 2): the native float32 tanh is off by up to 1e-4"
@@ -54,11 +54,11 @@ class MeanSquare(nn.Cell):
         return (x * (dout * (2 / x.size)),)
 
 
-def _padding(padding: Pair) -> Op:
+def _padding(padding: Size2d) -> Op:
     return ops.Pad(((0, 0), (0, 0), (padding[0], padding[0]), (padding[1], padding[1])))
 
 
-def padded(pool: Op, padding: Pair, in_shape: Shape, fill: float) -> Op:
+def padded(pool: Op, padding: Size2d, in_shape: Shape, fill: float) -> Op:
     """The pools have no padding of their own that counts as PyTorch's does, or that exports."""
     if padding == (0, 0):
         return pool
@@ -71,7 +71,7 @@ def padded(pool: Op, padding: Pair, in_shape: Shape, fill: float) -> Op:
     return padded_pool
 
 
-def _conv2d(out: int, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair, groups: int) -> Op:
+def _conv2d(out: int, kernel: Size2d, stride: Size2d, padding: Size2d, dilation: Size2d, groups: int) -> Op:
     # The exporter mixes up the sides where height and width are padded differently.
     own = padding[0] if padding[0] == padding[1] else 0
     conv = ops.Conv2D(out, kernel, pad_mode="pad", pad=own, stride=stride, dilation=dilation, group=groups)

@@ -16,11 +16,11 @@ from stepmark.backends.mindspore.compiled import Compiled
 from stepmark.backends.mindspore.eager import Eager
 from stepmark.backends.mindspore.trainer import variable
 from stepmark.suite.adapter import Adapter, Setup
+from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.errors import Unsupported
-from stepmark.suite.problem import Problem
 from stepmark.suite.programs import Program
 from stepmark.suite.rendering import render
-from stepmark.suite.spec import Array, Arrays
+from stepmark.suite.spec.problem import Problem
 
 
 @lru_cache(16)
@@ -28,7 +28,7 @@ def _graph(program: Program) -> Callable[..., Any]:
     return ms.jit(render(program, ops.target()))
 
 
-class _Model(nn.Cell):
+class _ProgramCell(nn.Cell):
     def __init__(self, program: Program, weights: Arrays) -> None:
         super().__init__()
         self.function = render(program, ops.export_target())
@@ -90,7 +90,7 @@ class MindSpore:
     def export(self, program: Program, weights: Arrays, x: Array, path: Path) -> dict[str, str]:
         # The exporter refuses many characters in a path, so it writes into the worker's own folder.
         ms.onnx.export(
-            _Model(program, weights),
+            _ProgramCell(program, weights),
             Tensor(x),
             file_name="model.onnx",
             input_names=["x"],

@@ -9,12 +9,13 @@ from mindspore.ops import assign
 
 from stepmark.backends.mindspore import ops, updates
 from stepmark.backends.mindspore.ops import to_numpy
-from stepmark.suite.formula import parts
-from stepmark.suite.problem import Problem
+from stepmark.suite.aliases import Array, Arrays, Shape
 from stepmark.suite.programs import Program, probe_program
+from stepmark.suite.records.results import Choices
 from stepmark.suite.rendering import render
-from stepmark.suite.results import Choices
-from stepmark.suite.spec import Array, Arrays, Shape, Stage
+from stepmark.suite.spec.formula import parts
+from stepmark.suite.spec.optimizers import Stage
+from stepmark.suite.spec.problem import Problem
 
 
 def variable(name: str, value: Array, trained: bool = False) -> Parameter:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from mindspore import Parameter, Tensor, ops
 
 from stepmark.backends.mindspore.ops import constant
-from stepmark.suite.spec import Stage
+from stepmark.suite.spec.optimizers import Stage
 
 NOTE = "the optimizer kernels, driven as PyTorch defines them; the nn.* classes differ"
 Update = Callable[[Sequence[Tensor], Tensor, Tensor, Tensor], Tensor]

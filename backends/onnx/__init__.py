@@ -1,6 +1,6 @@
 """Repairing, verifying and timing exported files with onnx and ONNX Runtime."""
 
-from stepmark.suite.exports import needing_onnx_packages
+from stepmark.suite.measure.exports import needing_onnx_packages
 
 with needing_onnx_packages():
     import onnx  # noqa: F401

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from stepmark.suite.exports import Float64Ends
-from stepmark.suite.scaling import Scaling
+from stepmark.suite.measure.exports import Float64Ends
+from stepmark.suite.spec.scaling import Scaling
 
 
 def _free_batch(value: onnx.ValueInfoProto, widths: Sequence[int]) -> bool:

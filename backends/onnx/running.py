@@ -9,11 +9,11 @@ import onnxruntime
 
 from stepmark.backends.onnx.repair import add_float64_ends, repair
 from stepmark.suite.adapter import Setup
+from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.errors import NotInstalled
-from stepmark.suite.exports import Expectation, Float64Ends
-from stepmark.suite.inference import time_calls
-from stepmark.suite.results import Inference, Onnx
-from stepmark.suite.spec import Array, Arrays
+from stepmark.suite.measure.exports import Expectation, Float64Ends
+from stepmark.suite.measure.inference import time_calls
+from stepmark.suite.records.results import Inference, Onnx
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 NO_CUDA = "ONNX Runtime could not use its CUDA provider"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stepmark.suite.spec import Array
+from stepmark.suite.aliases import Array
 
 
 def to_numpy(tensor: Tensor) -> Array:

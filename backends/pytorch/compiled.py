@@ -16,13 +16,14 @@ from stepmark.backends.pytorch import graphs, ops
 from stepmark.backends.pytorch.arrays import fill, to_numpy
 from stepmark.backends.pytorch.graphs import Call, Tensors
 from stepmark.suite.adapter import LONGEST_PLAN, Plan
-from stepmark.suite.problem import Problem
+from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.programs import Program, loss_program, network_program, probe_program
+from stepmark.suite.records.results import Choices
 from stepmark.suite.rendering import render
-from stepmark.suite.results import Choices
-from stepmark.suite.schedules import update_terms
-from stepmark.suite.spec import Array, Arrays, Stage
-from stepmark.suite.weights import flatten, unflatten
+from stepmark.suite.spec.optimizers import Stage
+from stepmark.suite.spec.problem import Problem
+from stepmark.suite.spec.weights import flatten, unflatten
+from stepmark.suite.training.schedules import update_terms
 
 _ROW_TABLE = 2**20
 STEPS_PER_CUDA_GRAPH = 8

@@ -8,12 +8,14 @@ from torch import Tensor
 from stepmark.backends.pytorch.arrays import fill, to_numpy
 from stepmark.backends.pytorch.layers import LOSSES, Modules
 from stepmark.suite.adapter import Plan
-from stepmark.suite.formula import evaluate, order, solution
-from stepmark.suite.problem import Problem
+from stepmark.suite.aliases import Array, Arrays, Formula
 from stepmark.suite.programs import probed_formulas
-from stepmark.suite.results import Choices
-from stepmark.suite.spec import Array, Arrays, Equation, Formula, Stage
-from stepmark.suite.weights import unflatten
+from stepmark.suite.records.results import Choices
+from stepmark.suite.spec.formula import evaluate, order, solution
+from stepmark.suite.spec.optimizers import Stage
+from stepmark.suite.spec.problem import Problem
+from stepmark.suite.spec.sources import Equation
+from stepmark.suite.spec.weights import unflatten
 
 OPTIMIZERS: dict[str, Callable[[Iterable[Tensor], Stage], torch.optim.Optimizer]] = {
     "sgd": lambda p, s: torch.optim.SGD(

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stepmark.backends.wire import SCRATCH
+from stepmark.backends.process.wire import SCRATCH
 from stepmark.suite.errors import Unsupported
 from stepmark.suite.files import writable
 

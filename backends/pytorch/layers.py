@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from stepmark.suite.spec import Layer, Spec
+from stepmark.suite.spec import Spec
+from stepmark.suite.spec.layers import Layer
 
 
 class Sin(nn.Module):

@@ -3,8 +3,8 @@
 import torch
 from torch.nn import functional
 
-from stepmark.suite.formula import FUNCTIONS
 from stepmark.suite.rendering import ARITHMETIC, Rule, Target
+from stepmark.suite.spec.formula import FUNCTIONS
 
 RULES: dict[str, Rule] = {
     **ARITHMETIC,

@@ -13,11 +13,11 @@ from stepmark.backends.pytorch import graphs, ops
 from stepmark.backends.pytorch.compiled import Compiled
 from stepmark.backends.pytorch.eager import Eager
 from stepmark.suite.adapter import Adapter, Setup
+from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.errors import Unsupported
-from stepmark.suite.problem import Problem
 from stepmark.suite.programs import Program
 from stepmark.suite.rendering import render
-from stepmark.suite.spec import Array, Arrays
+from stepmark.suite.spec.problem import Problem
 
 OPSET = 18
 
@@ -27,7 +27,7 @@ def _rendered(program: Program, device: torch.device) -> Callable[..., Any]:
     return render(program, ops.target(device))
 
 
-class _Model(torch.nn.Module):
+class _ProgramModule(torch.nn.Module):
     def __init__(self, program: Program, weights: Arrays, device: torch.device) -> None:
         super().__init__()
         self.function = _rendered(program, device)
@@ -78,7 +78,7 @@ class PyTorch:
         return adapter
 
     def evaluator(self, program: Program, weights: Arrays) -> Callable[[Array], Arrays]:
-        model = _Model(program, weights, self._device)
+        model = _ProgramModule(program, weights, self._device)
 
         def evaluate(x: Array) -> Arrays:
             with torch.inference_mode():
@@ -91,7 +91,7 @@ class PyTorch:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(
-                _Model(program, weights, torch.device("cpu")).eval(),
+                _ProgramModule(program, weights, torch.device("cpu")).eval(),
                 (torch.tensor(x),),
                 path,
                 input_names=["x"],

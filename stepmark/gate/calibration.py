@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepmark.reports import text
-from stepmark.suite.gate_results import Benchmark
-from stepmark.suite.verdicts import least_pairs, replay, simulate
+from stepmark.suite.stats.verdicts import least_pairs, replay, simulate
+from stepmark.suite.storage.gate_results import Benchmark
 
 PAIRS = 24
 POWER = 0.9

@@ -12,21 +12,21 @@ from pathlib import Path
 from statistics import median
 from time import monotonic
 
-from stepmark.backends.worker import WorkerError
+from stepmark.backends.process.worker import WorkerError
 from stepmark.gate import calibration
-from stepmark.gate.hosts import Group
+from stepmark.gate.pairs.hosts import BenchmarkGroup
+from stepmark.gate.pairs.sampler import Sampler, affordable_pairs
+from stepmark.gate.pairs.sides import Side, at_revisions, note_differences
+from stepmark.gate.pairs.thresholds import Thresholds
 from stepmark.gate.pytest_files import PytestFiles, is_pytest_target
-from stepmark.gate.sampling import Sampler, affordable_pairs
-from stepmark.gate.sessions import Selection
-from stepmark.gate.sides import Side, at_revisions, note_differences
-from stepmark.gate.specs import SpecSuite
-from stepmark.gate.thresholds import Thresholds
-from stepmark.reports import gate as report
-from stepmark.services import SILENCE_SECONDS
-from stepmark.suite import machine
+from stepmark.gate.specs.spec_hosts import Selection
+from stepmark.gate.specs.spec_suite import SpecSuite
+from stepmark.reports.render import gate_report as report
+from stepmark.runs.pool import SILENCE_SECONDS
 from stepmark.suite.errors import ExitCode, InputError
 from stepmark.suite.files import replacing
-from stepmark.suite.gate_results import Gate
+from stepmark.suite.records import machine
+from stepmark.suite.storage.gate_results import Gate
 
 Say = Callable[[str], None]
 
@@ -76,7 +76,7 @@ def _prepared(request: Request, gate: Gate) -> Iterator[tuple[Sampler, SpecSuite
         if request.base_ref is not None:
             sides = at_revisions(*sides, request.base_ref, Path(scratch))
         note_differences(gate, *sides)
-        groups: list[Group] = []
+        groups: list[BenchmarkGroup] = []
         if tests:
             files = PytestFiles(tests, request.keyword, request.selection.options.timeout or SILENCE_SECONDS)
             files.check(sides)

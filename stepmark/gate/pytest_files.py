@@ -1,4 +1,4 @@
-"""Users' pytest-benchmark tests as the gate's benchmarks: the parent's end of backends/pytest_host.py."""
+"""Users' pytest-benchmark tests as the gate's benchmarks: the parent's end of `pytest_host`."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from stepmark.backends import wire
-from stepmark.backends.own_code import label
-from stepmark.backends.worker import WorkerError, WorkerTimeout
-from stepmark.gate.hosts import NotABenchmark, NotComparable
-from stepmark.gate.scheduler import make_freezable
-from stepmark.gate.sides import Side
-from stepmark.gate.turns import Player
+from stepmark.backends.process import wire
+from stepmark.backends.process.scheduler import make_freezable
+from stepmark.backends.process.worker import WorkerError, WorkerTimeout
+from stepmark.backends.user_code.own_code import label
+from stepmark.gate.pairs.hosts import NotABenchmark, NotComparable
+from stepmark.gate.pairs.sides import Side
+from stepmark.gate.pairs.turns import Player
 from stepmark.suite.errors import InputError, Unsupported
 
 _TEARDOWN_SECONDS = 60
@@ -89,7 +89,7 @@ class PytestHost:
         try:
             make_freezable(self._worker)
             code = self._worker.call(
-                "stepmark.backends.pytest_host:run",
+                "stepmark.backends.user_code.pytest_host:run",
                 *(arguments, self._pipe, self._side.trees, bool(self._files.keyword)),
                 on_event=self._on_event,
             )

@@ -1,0 +1,1 @@
+"""Two sides, timed in pairs of processes."""

@@ -1,0 +1,1 @@
+"""Specs as the gate's benchmarks."""

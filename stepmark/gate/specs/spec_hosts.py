@@ -1,0 +1,134 @@
+"""Keeps specs ready to be timed in a worker, for the gate and for the pytest plugin."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from stepmark.backends import launch
+from stepmark.backends.process.scheduler import make_freezable
+from stepmark.backends.process.worker import Remote, Worker
+from stepmark.gate.pairs.sides import OWN_PACKAGE, Side
+from stepmark.gate.pairs.turns import Player
+from stepmark.gate.specs.checks import benchmark_name
+from stepmark.runs.pool import SILENCE_SECONDS
+from stepmark.runs.selection import asked_slots
+from stepmark.settings.options import Options
+from stepmark.suite.adapter import Setup
+from stepmark.suite.loading.sampling import draw
+from stepmark.suite.loading.specs import load_specs
+from stepmark.suite.spec import Spec
+from stepmark.suite.spec.problem import Problem
+
+# So that an upgrade shows what the framework's users would get.
+STOCK_MODES = ("eager",)
+
+
+@dataclass(frozen=True)
+class SpecBenchmark:
+    """One benchmark, as one side's stepmark would run it."""
+
+    problem: Problem
+    setup: Setup
+    environment: Mapping[str, str]
+
+    @property
+    def spec(self) -> Spec:
+        return self.problem.spec
+
+
+@dataclass(frozen=True)
+class Selection:
+    options: Options
+    full: bool = False
+    data_dir: Path | None = None
+    threads: int | None = None  # for timing; None: as `stepmark run` chooses
+
+    @property
+    def devices(self) -> Sequence[str]:
+        return self.options.devices or ("cpu",)
+
+    def entries(self, sources: Sequence[str]) -> dict[str, SpecBenchmark]:
+        slots = asked_slots(replace(self.options, devices=self.devices))
+        entries = {}
+        for spec in load_specs(sources, full=self.full, data_dir=self.data_dir):
+            problem = draw(spec, 0)
+            for backend, mode, device in slots:
+                threads = launch.choose_threads(spec, backend, mode, self.threads)
+                setup = Setup(backend, mode, device, threads, stock=mode in STOCK_MODES)
+                entry = SpecBenchmark(problem, setup, launch.worker_environment(setup))
+                entries[benchmark_name(spec.name, backend, mode, device)] = entry
+        return entries
+
+
+@dataclass(frozen=True)
+class Sessions:
+    """Benchmarks that have one Setup on each side."""
+
+    entries: Mapping[str, Mapping[str, SpecBenchmark]]  # by side, then by name
+    options: Options
+    opens_at_once: bool = True
+
+    @property
+    def title(self) -> str:
+        return ", ".join(next(iter(self.entries.values())))
+
+    def start(self, side: Side, environment: Mapping[str, str]) -> SessionHost:
+        return SessionHost(self.entries.get(side.name, {}), self.options, side, environment)
+
+
+class SessionHost:
+    def __init__(
+        self,
+        entries: Mapping[str, SpecBenchmark],
+        options: Options,
+        side: Side,
+        environment: Mapping[str, str],
+    ) -> None:
+        self.versions: dict[str, str] = {}
+        self._entries, self._side, self._timeout = entries, side, options.timeout or SILENCE_SECONDS
+        self._worker: Worker | None = None
+        self._imports: Remote | None = None
+        if first := next(iter(entries.values()), None):
+            python = side.python or options.python(first.setup.backend)
+            self._worker = Worker(
+                python, {**environment, **first.environment, **side.environment}, package=side.package
+            )
+
+    @property
+    def alive(self) -> bool:
+        return not self._worker or self._worker.alive
+
+    def collect(self) -> list[str]:
+        return list(self._entries)
+
+    def plan(self, names: Sequence[str]) -> None:
+        if self._worker:
+            make_freezable(self._worker)
+            if self._side.trees:  # a backend may come from the user's repository
+                if self._side.package == OWN_PACKAGE:  # or else stepmark itself is under test
+                    self._imports = self._worker.create(
+                        "stepmark.backends.user_code.loaded_files:ImportWatch"
+                    )
+                self._worker.call("stepmark.backends.user_code.own_code:use_tree", *self._side.trees)
+
+    def open(self, name: str) -> Player | None:
+        if not (self._worker and (entry := self._entries.get(name))):
+            return None
+        session = launch.open_session(self._worker, entry.problem, entry.setup, self._timeout)
+        facts = session.call("warm_up", timeout=self._timeout)
+        if self._imports:
+            self._side.loaded.update(self._imports.call("news"))
+        choices = {"threads": entry.setup.threads, **facts.choices}
+        self.versions |= facts.versions | {f"{name}, {key}": str(value) for key, value in choices.items()}
+        return Player(
+            self._side.name, self._worker.pid, session, self._timeout, one_thread=entry.setup.threads == 1
+        )
+
+    def finish(self) -> None:
+        """A session needs no ending: it goes with its worker."""
+
+    def close(self, gently: bool = False) -> None:
+        if self._worker:
+            self._worker.close()

@@ -1,0 +1,1 @@
+"""A run on one machine, from the parent's side."""

@@ -1,0 +1,91 @@
+"""Workers that do untimed work for many cells, and sleep while any cell is timed."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from stepmark.backends.launch import start_worker
+from stepmark.backends.process.worker import Worker, WorkerError
+from stepmark.backends.registry import REFERENCE, REFERENCE_BACKEND
+from stepmark.settings.options import Options
+from stepmark.suite.adapter import Setup
+from stepmark.suite.records.machine import usable_cores
+
+# A worker that says nothing for this long, or for a longer --timeout, counts as hung.
+SILENCE_SECONDS = 1800
+T = TypeVar("T")
+
+
+class SharedWorker:
+    """A worker that starts when it is first needed, and again after it has died."""
+
+    def __init__(self, pool: "WorkerPool", setup: Setup, python: str) -> None:
+        self._pool, self.setup, self._python = pool, setup, python
+        self._worker: Worker | None = None
+        self._lock = threading.Lock()
+
+    def call(self, function: str, *arguments: Any, on_event: Callable[[Any], None] | None = None) -> Any:
+        with self._lock:
+            if not (self._worker and self._worker.alive):
+                self._worker = self._pool.start(self.setup, self._python)
+            return self._worker.call(function, *arguments, on_event=on_event)
+
+
+class WorkerPool:
+    """Owns every worker of a run, so that however the run ends, none is left."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._workers: list[Worker] = []
+        self._shared_workers: dict[tuple[str, Setup], SharedWorker] = {}
+        self._threads = ThreadPoolExecutor(16)
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def start(self, setup: Setup, python: str | None = None, **settings: Any) -> Worker:
+        with self._lock:
+            if self._closed:
+                raise WorkerError("the run has ended")
+            for ended in [worker for worker in self._workers if not worker.alive]:
+                ended.close()
+                self._workers.remove(ended)
+            python = python or self.options.python(setup.backend)
+            self._workers.append(start_worker(setup, python, self.options.environment, **settings))
+            self._workers[-1].patience = max(self.options.timeout or 0, SILENCE_SECONDS)
+            return self._workers[-1]
+
+    def _shared(self, name: str, setup: Setup) -> SharedWorker:
+        return self._shared_workers.setdefault(
+            (name, setup), SharedWorker(self, setup, self.options.python(name))
+        )
+
+    def framework(self, backend: str) -> SharedWorker:
+        # Compiled mode brings a backend's best settings. Files are the same from any device.
+        return self._shared(backend, Setup(backend, "compiled", "cpu", min(usable_cores(), 4)))
+
+    def onnx_runtime(self, device: str, threads: int) -> SharedWorker:
+        return self._shared(
+            "onnxruntime", Setup(REFERENCE_BACKEND, "eager", device, threads, self.options.tf32)
+        )
+
+    def reference(self, function: str, *arguments: Any, on_event: Callable[[Any], None] | None = None) -> Any:
+        """Calls a function of the float64 reference. Raises Unsupported where its framework is missing."""
+        shared = self.framework(REFERENCE_BACKEND)
+        shared.call("stepmark.backends.session:start", shared.setup)
+        return shared.call(f"{REFERENCE}:{function}", *arguments, on_event=on_event)
+
+    def meanwhile(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        return self._threads.submit(function, *arguments)
+
+    def __enter__(self) -> "WorkerPool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._closed = True
+        for worker in self._workers:
+            worker.kill()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
+            worker.close()

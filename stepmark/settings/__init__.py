@@ -1,0 +1,1 @@
+"""What users can set: options, [tool.stepmark], sweeps and shards."""

@@ -1,0 +1,1 @@
+"""Reading users' tables and arrays, and the named data sets."""

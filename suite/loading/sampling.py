@@ -1,0 +1,89 @@
+"""Draws everything random for one seed, once, so that every backend gets the same numbers."""
+
+import warnings
+
+import numpy as np
+
+from stepmark.suite.aliases import Array
+from stepmark.suite.spec import Spec
+from stepmark.suite.spec.formula import evaluate_columns
+from stepmark.suite.spec.network import Distribution
+from stepmark.suite.spec.problem import Problem, generator
+from stepmark.suite.spec.scaling import fit_scaling, input_type, output_type
+from stepmark.suite.spec.sources import Equation, FormulaData, Samples, StoredData, Term
+from stepmark.suite.spec.weights import initial_weights, sample
+
+TEST_POINTS = 10_000
+
+
+def draw(spec: Spec, seed: int) -> Problem:
+    data = spec.data
+    if isinstance(data, Equation):
+        train, test = _collocation(data, seed), _solution_samples(data, seed)
+    elif isinstance(data, FormulaData):
+        train = _formula_samples(data, generator(seed, "training data"), fresh=False)
+        test = _formula_samples(data, generator(seed, "test data"), fresh=True)
+    else:
+        train, test = _split(data, seed)
+    problem = Problem(spec, seed, initial_weights(spec.network, generator(seed, "weights")), train, test)
+    if not spec.standardize:
+        return problem
+    dtype = input_type(train.x)
+    input_scaling = fit_scaling(problem.inputs(train.x, dtype), dtype)
+    output_scaling = None if spec.loss == "cross_entropy" else fit_scaling(train.y, output_type(train.y))
+    return Problem(spec, seed, problem.weights, train, test, input_scaling, output_scaling)
+
+
+def _split(data: StoredData, seed: int) -> tuple[Samples, Samples]:
+    if data.test:
+        return data.train, data.test
+    rows = np.split(generator(seed, "split").permutation(len(data.train.x)), [data.training_rows])
+    train, test = (Samples(data.train.x[part], data.train.y[part]) for part in rows)
+    return train, test
+
+
+def _formula_samples(data: FormulaData, random: np.random.Generator, fresh: bool) -> Samples:
+    count = TEST_POINTS if fresh else data.samples
+    columns: list[Array] = []
+    for source in data.inputs.values():
+        if fresh and source.kind == "even":
+            source = Distribution("uniform", bounds=source.bounds)
+        column = sample(source, (count,), random)
+        # Two even columns in the same order would lie on one line.
+        columns.append(random.permutation(column) if columns and source.kind == "even" else column)
+    x = np.stack(columns, axis=1)
+    x = x.astype(input_type(x))
+    y = evaluate_columns(list(data.outputs.values()), list(data.inputs), x)
+    return Samples(x, y + sample(data.noise, y.shape, random) if data.noise else y)
+
+
+def _term_points(term: Term, random: np.random.Generator) -> Array:
+    from scipy.stats import qmc
+
+    points, unit = [], None
+    for box, count in term.regions:
+        low, high = np.array(box).T
+        free = low < high
+        if free.any() and (unit is None or not term.periodic):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The balance properties")
+                unit = qmc.Sobol(int(free.sum()), rng=random).random(count)
+        region = np.tile(low, (count, 1))
+        if free.any():
+            region[:, free] += unit * (high - low)[free]
+        points.append(region)
+    return np.vstack(points)
+
+
+def _collocation(equation: Equation, seed: int) -> Samples:
+    terms = enumerate(equation.terms)
+    x = np.vstack([_term_points(term, generator(seed, "points", number)) for number, term in terms])
+    return Samples(x.astype(np.float32), np.empty((len(x), 0)))
+
+
+def _solution_samples(equation: Equation, seed: int) -> Samples:
+    if equation.reference:
+        return equation.reference
+    low, high = np.array(equation.domain).T
+    x = generator(seed, "test data").uniform(low, high, (TEST_POINTS, len(low))).astype(np.float32)
+    return Samples(x, evaluate_columns(equation.exact, equation.variables, x) if equation.exact else x[:, :0])

@@ -1,0 +1,74 @@
+"""The [[train]] tables as stages."""
+
+from math import ceil, prod
+
+from stepmark.suite.errors import InputError
+from stepmark.suite.loading.schema import MAX_STEPS, StageTable
+from stepmark.suite.spec.network import Network
+from stepmark.suite.spec.optimizers import Stage
+
+MAX_HESSIAN_BYTES = 2**30
+MAX_ACTIVATIONS = 2**31
+_FIRST_ORDER = {"lr", "batch", "weight_decay", "schedule"}
+_OPTIMIZER_KEYS = {
+    "sgd": _FIRST_ORDER | {"momentum", "nesterov"},
+    "adam": _FIRST_ORDER | {"betas", "eps"},
+    "adamw": _FIRST_ORDER | {"betas", "eps"},
+}
+_SCHEDULE_KEYS = {"step": {"gamma", "step_size"}, "exponential": {"gamma"}, "cosine": {"min_lr"}}
+
+
+def stage(table: StageTable, key: str, network: Network, rows: int, is_equation: bool) -> Stage:
+    given = table.model_fields_set
+    allowed = _OPTIMIZER_KEYS.get(table.optimizer, set()) | _SCHEDULE_KEYS.get(table.schedule, set())
+    for name in sorted(given - allowed - {"optimizer", "steps", "epochs", "redraw_every"}):
+        scheduling = any(name in keys for keys in _SCHEDULE_KEYS.values())
+        owner = f"the {table.schedule} schedule" if scheduling else table.optimizer
+        raise InputError(f"{key}.{name}: has no meaning for {owner}")
+    needed = {"step": "step_size", "exponential": "gamma"}.get(table.schedule)
+    if needed and needed not in given:
+        raise InputError(f"{key}.{needed}: missing; the {table.schedule} schedule needs it")
+    if (table.steps is None) == (table.epochs is None):
+        raise InputError(f"{key}: give either steps or epochs")
+    if table.nesterov and not table.momentum:
+        raise InputError(f"{key}.nesterov: needs a momentum above 0")
+    if is_equation and table.batch:
+        raise InputError(f"{key}.batch: an equation trains on all its points; set equation.points instead")
+    if table.redraw_every and not is_equation:
+        raise InputError(f"{key}.redraw_every: only an equation has points to redraw")
+
+    batch = table.batch if table.batch and table.batch < rows else None
+    steps = table.steps or (table.epochs or 0) * ceil(rows / (batch or rows))
+    if steps > MAX_STEPS:
+        raise InputError(f"{key}: comes to {steps:,} steps; the limit is {MAX_STEPS:,}")
+    settings = table.model_dump(exclude_none=True, exclude={"epochs"})
+    settings |= {"steps": steps, "batch": batch, "betas": tuple(table.betas)}
+    # As in PyTorch, adamw alone decays by default.
+    settings.setdefault("weight_decay", 0.01 if table.optimizer == "adamw" else 0.0)
+    built = Stage(**settings)
+    _check_fit(built, key, network, rows)
+    return built
+
+
+def _check_fit(stage: Stage, key: str, network: Network, rows: int) -> None:
+    batch = stage.batch or rows
+    if stage.optimizer == "ssbfgs" and 8 * network.size**2 > MAX_HESSIAN_BYTES:
+        raise InputError(
+            f"{key}.optimizer: ssbfgs keeps a dense Hessian, which for {network.size:,} parameters takes "
+            f"{8 * network.size**2 / 2**30:,.1f} GiB; the limit is 1 GiB. Use lbfgs, or a smaller network"
+        )
+    if stage.searches_line and any(layer.p for layer in network.of_type("dropout")):
+        raise InputError(
+            f"{key}.optimizer: {stage.optimizer} needs the same loss twice, which dropout prevents"
+        )
+    if (held := batch * sum(prod(layer.out_shape) for layer in network)) > MAX_ACTIVATIONS:
+        raise InputError(
+            f"{key}: one step over {batch:,} rows holds {held:,} values; the limit is {MAX_ACTIVATIONS:,}. "
+            "Use a smaller batch, or fewer points"
+        )
+    for layer in network.of_type("batch_norm"):
+        if 1 in (batch, rows % batch) and prod(layer.in_shape[1:]) == 1:
+            raise InputError(
+                f"{key}.batch: {rows:,} rows in batches of {batch} leave a batch of one row, which "
+                f"layer {layer.position} (batch_norm) can't normalise; choose another batch size"
+            )

@@ -1,0 +1,1 @@
+"""Ratios of times, their intervals, and verdicts on them."""

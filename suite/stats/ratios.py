@@ -1,0 +1,85 @@
+"""The one estimator of a ratio of times, for runs, reports, the gate and the benchmarks.
+
+Two processes of the same code differ by luck that no number of steps averages away, so the unit of evidence
+is a pair of fresh processes that took turns. Each pair gives one ratio, and the interval comes from how those
+ratios scatter. Now and then a process is far off for all its life, so the extremes are trimmed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import exp, sqrt
+from statistics import fmean
+from typing import TypeVar
+
+import numpy as np
+from scipy.special import stdtrit
+
+from stepmark.suite.records.results import Cell
+
+# With fewer pairs, one stray process would spoil the ratio or the interval.
+FEWEST_PAIRS = 5
+# A few pairs can agree closely by chance, so their standard deviation is taken to be at least this.
+LEAST_SCATTER = 0.004
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    ratio: float
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, centre: float, below: float, above: float) -> Estimate:
+        """From logarithms. Wildly scattered pairs must still give a number that JSON can hold."""
+        return cls(exp(centre), exp(max(centre - below, -50)), exp(min(centre + above, 50)))
+
+    @property
+    def clear(self) -> bool:
+        return self.low > 1 or self.high < 1
+
+    @property
+    def inverse(self) -> Estimate:
+        return Estimate(1 / self.ratio, 1 / self.high, 1 / self.low)
+
+
+@cache
+def _student(freedom: int, risk: float) -> float:
+    return -float(stdtrit(freedom, risk))
+
+
+def estimate_ratio(ratios: Sequence[float], trimmed: int, risk_below: float, risk_above: float) -> Estimate:
+    """Leaves out `trimmed` ratios at each end. The risks are the chances that the truth lies outside."""
+    logs, pairs = np.sort(np.log(ratios)), len(ratios)
+    # Tukey and McLaughlin's interval for a trimmed mean, which with nothing trimmed is Student's.
+    kept = logs[trimmed : pairs - trimmed]
+    scatter = float(logs.clip(kept[0], kept[-1]).std(ddof=1)) * sqrt(pairs * (pairs - 1))
+    error = max(scatter / sqrt(len(kept) * (len(kept) - 1)), LEAST_SCATTER) / sqrt(pairs)
+    below, above = (error * _student(len(kept) - 1, risk) for risk in (risk_below, risk_above))
+    return Estimate.around(float(kept.mean()), below, above)
+
+
+def _trimmed(count: int) -> int:
+    """The nearest whole number to a fifth."""
+    return round(count / 5)
+
+
+def without_extremes(items: Sequence[Item], seconds: Callable[[Item], float]) -> list[Item]:
+    """Less the fastest and the slowest fifth."""
+    return sorted(items, key=seconds)[_trimmed(len(items)) : len(items) - _trimmed(len(items))]
+
+
+def stated_ratio(ratios: Sequence[float]) -> Estimate | None:
+    """With a 95% interval, or None where there are too few pairs to measure one."""
+    if len(ratios) < FEWEST_PAIRS:
+        return None
+    return estimate_ratio(ratios, _trimmed(len(ratios)), 0.025, 0.025)
+
+
+def paired_ratios(first: Cell, second: Cell) -> list[float]:
+    """The first's step time over the second's, for each round in which both took turns."""
+    others = {each.id: fmean(each.step_seconds) for each in second.rounds}
+    return [fmean(each.step_seconds) / others[each.id] for each in first.rounds if each.id in others]

@@ -1,0 +1,1 @@
+"""Training through an adapter: the loop, schedules, line searches and scores."""
