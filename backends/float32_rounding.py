@@ -5,7 +5,7 @@ import numpy as np
 from stepmark.backends.session import runtime
 from stepmark.suite.adapter import Setup
 from stepmark.suite.aliases import Array, Arrays, Formula
-from stepmark.suite.graph.nodes import Graph, Node, Value
+from stepmark.suite.graph.nodes import Node, Value
 from stepmark.suite.measure.exports import LOGISTIC_OPS
 from stepmark.suite.measure.parity import MARGIN, ROUNDOFF
 from stepmark.suite.programs import Program, formulas_program, network_program
@@ -40,11 +40,11 @@ def column_rounding(setup: Setup, problem: Problem, formulas: dict[str, Formula]
 
 def logistic_rounding(setup: Setup, problem: Problem, formulas: dict[str, Formula] | None, x: Array) -> Array:
     """How far each column moves if the logistic function is off by a rounding of 1, even near zero."""
-    program, graph = _program(problem, formulas), Graph()
+    program = _program(problem, formulas)
     copies: dict[Value, Node] = {}
     for node in program.nodes:
         operands = [copies.get(operand, operand) for operand in node.args]
-        copies[node] = graph.node(node.op, *operands, attrs=node.attrs, batched=node.batched)
+        copies[node] = node.graph.node(node.op, *operands, attrs=node.attrs) if operands else node
         if node.op in LOGISTIC_OPS:
             copies[node] = copies[node].apply("add", ROUNDOFF * (operands[0] if node.op == "silu" else 1.0))
     shifted = Program({name: copies[node] for name, node in program.outputs.items()})

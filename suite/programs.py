@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from stepmark.suite.aliases import Formula
-from stepmark.suite.graph.nodes import FUNCTIONS, Graph, Node, Value, ancestors, linear_op
+from stepmark.suite.graph.nodes import FUNCTIONS, Graph, Node, Value, ancestors
 from stepmark.suite.graph.taylor import Taylor
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.formula import derivatives, evaluate, solution
-from stepmark.suite.spec.layers import Layer
+from stepmark.suite.spec.layers import Purpose
+from stepmark.suite.spec.network import INPUT
 from stepmark.suite.spec.problem import Problem
 from stepmark.suite.spec.sources import Equation, Term
 
@@ -40,55 +41,20 @@ def _take(matrix: Node, rows: slice | None) -> Node:
 
 class _Builder:
     def __init__(self, spec: Spec, training: bool) -> None:
-        self.spec, self.training = spec, training
-        self.graph = Graph()
-        self.x = self.graph.input("x", batched=True)
+        self.spec, self.graph = spec, Graph()
+        self._purpose: Purpose = "taylor" if spec.equation else "training" if training else "evaluation"
+        self.x = self.graph.input(INPUT, spec.network.in_shape, batched=True)
         self.layer_outputs: dict[str, Node] = {}
 
-    def forward(self, h: Node, layers: Sequence[Layer] | None = None) -> Node:
-        for layer in self.spec.network.layers if layers is None else layers:
-            h = self.layer_outputs[f"{layer.name}.output"] = self.whole(self._layer(layer, h))
-        return h
+    def forward(self, h: Node) -> Node:
+        layers = {layer.name: partial(layer.ops, self._purpose) for layer in self.spec.network}
+        return self.spec.network.forward(h, layers, self.layer_outputs)
 
     def whole(self, value: Value, rows: slice | None = None) -> Node:
         """A value with a row for each input row. Adding to x * 0 leaves the batch size free in an export."""
         if isinstance(value, Node) and value.batched:
             return value
         return _take(self.x, rows).apply("column", attrs=(0,)).apply("mul", 0.0).apply("add", value)
-
-    def _layer(self, layer: Layer, h: Node) -> Value:
-        weights = [self.graph.input(name) for name in (*layer.parameters, *layer.statistics)]
-        window = (layer.kernel, layer.stride, layer.padding)
-        match layer.type:
-            case "linear":
-                return h.apply("linear" if layer.bias else "matmul", *weights)
-            case "conv2d":
-                attrs = (layer.out_shape[0], *window, layer.dilation, layer.groups)
-                return h.apply("conv2d" if layer.bias else "conv2d_no_bias", *weights, attrs=attrs)
-            case "max_pool2d" | "avg_pool2d":
-                return h.apply(layer.type, attrs=(*window, layer.in_shape))
-            case "flatten":
-                return h.apply("flatten", attrs=layer.out_shape) if len(layer.in_shape) > 1 else h
-            case "batch_norm":
-                op = "batch_norm" if self.training else "batch_norm_frozen"
-                return h.apply(op, *weights, attrs=(layer.eps, layer.momentum, len(layer.in_shape)))
-            case "layer_norm" if self.spec.equation:
-                # Spelt out, so that Taylor mode needs no rule for it.
-                centred = h - h.apply("row_mean")
-                deviation = FUNCTIONS.sqrt(linear_op("row_mean", centred * centred) + layer.eps)
-                return centred / deviation * weights[0] + weights[1]
-            case "layer_norm":
-                return h.apply("layer_norm", *weights, attrs=(layer.in_shape, layer.eps))
-            case "dropout" if self.training and layer.p:
-                given = self.graph.input(f"{layer.name}.mask"), self.graph.input("native_dropout")
-                return h.apply("dropout", *given, attrs=(layer.p, h.index))
-            case "dropout":
-                return h
-            case "residual":
-                return h + self.forward(h, layer.layers)
-            case "leaky_relu" | "elu":
-                return h.apply(layer.type, attrs=(layer.alpha if layer.type == "elu" else layer.slope,))
-        return h.apply(layer.type)
 
 
 class _EquationBuilder(_Builder):
@@ -97,7 +63,7 @@ class _EquationBuilder(_Builder):
     def __init__(self, spec: Spec, equation: Equation) -> None:
         super().__init__(spec, training=False)
         self.equation = equation
-        self._taylor = Taylor(len(equation.variables))
+        self._taylor = Taylor()
         self._outputs = self.forward(self.x)
 
     def value(self, formula: Formula, rows: slice | None = None) -> Value:
@@ -137,9 +103,9 @@ def loss_program(spec: Spec) -> Program:
     if spec.equation:
         return Program({"loss": _EquationBuilder(spec, spec.equation).loss()})
     builder = _Builder(spec, training=True)
-    return Program(
-        {"loss": builder.forward(builder.x).apply(spec.loss, builder.graph.input("y", batched=True))}
-    )
+    output = builder.forward(builder.x)
+    y = builder.graph.input("y", () if spec.loss == "cross_entropy" else output.shape, batched=True)
+    return Program({"loss": output.apply(spec.loss, y)})
 
 
 def conditions_program(spec: Spec) -> Program:

@@ -4,7 +4,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from stepmark.backends.mindspore.layers import LOSSES, Cells
+from stepmark.backends.mindspore.layers import LOSSES, NetworkCell
 from stepmark.backends.mindspore.ops import native_dropout, to_numpy
 from stepmark.backends.mindspore.trainer import Trainer, fill, row_numbers
 from stepmark.suite.adapter import Plan
@@ -17,9 +17,9 @@ from stepmark.suite.training.schedules import update_terms
 
 class Eager(Trainer):
     def __init__(self, problem: Problem) -> None:
-        self._cells = Cells(problem.spec)
-        super().__init__(problem, self._cells.tensors)
-        network, criterion = self._cells.network, LOSSES[self._spec.loss]()
+        self._cell = NetworkCell(problem.spec)
+        super().__init__(problem, self._cell.tensors)
+        network, criterion = self._cell, LOSSES[self._spec.loss]()
         if self._spec.equation:
             self.choices["derivatives"] = "Taylor mode, op by op: nested eager derivatives can be wrong"
             program = self._bound(loss_program(self._spec))
@@ -47,19 +47,19 @@ class Eager(Trainer):
 
     def set_masks(self, masks: Arrays | None) -> None:
         for layer in self._spec.network.of_type("dropout"):
-            self._cells.layers[layer.name].mask = masks and Tensor(masks[layer.name])
+            self._cell.layers[layer.name].mask = masks and Tensor(masks[layer.name])
 
     def reseed(self, seed: int) -> None:
         for number, layer in enumerate(self._spec.network.of_type("dropout")):
-            self._cells.layers[layer.name].dropout = native_dropout(layer.p, seed, number)
+            self._cell.layers[layer.name].dropout = native_dropout(layer.p, seed, number)
 
     def predict(self, x: Array) -> Array:
-        y = self._cells.network.set_train(False)(Tensor(x))
-        self._cells.network.set_train()
+        y = self._cell.set_train(False)(Tensor(x))
+        self._cell.set_train()
         return to_numpy(y)
 
     def probe(self, rows: Array | None) -> Arrays:
         if self._spec.equation:
             return self._prober()(rows)
         x, _ = self._batch(row_numbers(rows))
-        return {name: to_numpy(y) for name, y in self._cells.outputs(self._spec.network.layers, x).items()}
+        return {name: to_numpy(y) for name, y in self._cell.outputs(x).items()}

@@ -10,25 +10,24 @@ from stepmark.backends.mindspore import ops
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.layers import Layer
 
-_PARTS = {"running_mean": "moving_mean", "running_var": "moving_variance"}
-_NORM_PARTS = _PARTS | {"weight": "gamma", "bias": "beta"}
+_NORM_PARTS = {
+    "weight": "gamma",
+    "bias": "beta",
+    "running_mean": "moving_mean",
+    "running_var": "moving_variance",
+}
 
 
 class Apply(nn.Cell):
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, function: Callable[..., Tensor]) -> None:
         super().__init__()
         self.function = function
 
-    def construct(self, x: Tensor) -> Tensor:
-        return self.function(x)
+    def construct(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs)
 
 
-class Residual(nn.SequentialCell):
-    def construct(self, x: Tensor) -> Tensor:
-        return x + super().construct(x)
-
-
-class Dropout(nn.Dropout):
+class MaskedDropoutCell(nn.Dropout):
     mask: Tensor | None = None
 
     def construct(self, x: Tensor) -> Tensor:
@@ -60,8 +59,8 @@ LAYERS: dict[str, Callable[[Layer], nn.Cell]] = {
     "flatten": lambda layer: nn.Flatten(),
     "batch_norm": _batch_norm,
     "layer_norm": lambda layer: nn.LayerNorm(layer.in_shape, 1, 1, epsilon=layer.eps),
-    "dropout": lambda layer: Dropout(p=layer.p),
-    "residual": lambda layer: Residual(),
+    "dropout": lambda layer: MaskedDropoutCell(p=layer.p),
+    "residual": lambda layer: Apply(native.add),
     "relu": lambda layer: nn.ReLU(),
     "leaky_relu": lambda layer: nn.LeakyReLU(layer.slope),
     "tanh": lambda layer: ops.Tanh(),
@@ -79,28 +78,27 @@ LOSSES: dict[str, Callable[[], nn.Cell]] = {
 }
 
 
-class Cells:
-    """The network as one nn.SequentialCell, with its layers and tensors by their backend-neutral names."""
+class NetworkCell(nn.Cell):
+    """A spec's network, with its layers and tensors by their backend-neutral names."""
 
     def __init__(self, spec: Spec) -> None:
-        self.layers: dict[str, nn.Cell] = {}
+        super().__init__()
+        self.network = spec.network
+        self.layers = {layer.name: LAYERS[layer.type](layer) for layer in spec.network}
+        self.registered = nn.CellList(list(self.layers.values()))
         self.tensors: dict[str, Parameter] = {}
         for layer in spec.network:
-            cell = self.layers[layer.name] = LAYERS[layer.type](layer)
-            for inner in layer.layers:
-                cell.append(self.layers[inner.name])
-            parts = _NORM_PARTS if layer.type.endswith("norm") else _PARTS
+            parts = _NORM_PARTS if layer.kind.normalises else {}
             for name in layer.parameters | layer.statistics:
                 part = name.rpartition(".")[2]
-                self.tensors[name] = getattr(cell, parts.get(part, part))
-        self.network = nn.SequentialCell([self.layers[layer.name] for layer in spec.network.layers])
-        self.network.set_train()
+                self.tensors[name] = getattr(self.layers[layer.name], parts.get(part, part))
+        self.set_train()
 
-    def outputs(self, layers: tuple[Layer, ...], x: Tensor) -> dict[str, Tensor]:
+    def construct(self, x: Tensor) -> Tensor:
+        return self.network.forward(x, self.layers)
+
+    def outputs(self, x: Tensor) -> dict[str, Tensor]:
         """Every layer's output."""
         outputs: dict[str, Tensor] = {}
-        for layer in layers:
-            outputs |= self.outputs(layer.layers, x)
-            x = x + outputs[f"{layer.layers[-1].name}.output"] if layer.layers else self.layers[layer.name](x)
-            outputs[f"{layer.name}.output"] = x
+        self.network.forward(x, self.layers, outputs)
         return outputs

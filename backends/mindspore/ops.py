@@ -206,6 +206,7 @@ RULES: dict[str, Rule] = {
     "batch_norm": _batch_norm,
     "batch_norm_frozen": _frozen_batch_norm,
     "layer_norm": _layer_norm,
+    "dropout": _dropout_rule(1),
     "column": "{0}[:, {a[0]} : {a[0]} + 1]",
     "rows": "{0}[{a[0]} : {a[1]}]",
     "row_mean": "mean_kept({0}, 1)",

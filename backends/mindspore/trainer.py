@@ -43,6 +43,7 @@ class Trainer:
         self._tensors = tensors or variables(network.parameters, trained=True) | variables(network.statistics)
         self._weights = tuple(self._tensors[name] for name in network.parameters)
         self._dropout: dict[str, Parameter] = {}
+        self._slots: dict[str, Parameter] = {}
         self._seed = 1
         self._stages: dict[Stage, tuple[dict[str, Parameter], updates.Update]] = {}
         data = problem.training_rows()
@@ -76,14 +77,16 @@ class Trainer:
         return (self._x, self._y) if rows is None else (self._x.gather(rows, 0), self._y.gather(rows, 0))
 
     def begin(self, stage: Stage) -> None:
+        self._stage, self._slots = stage, {}
+        if stage.searches_line:
+            return
         if stage not in self._stages:
             shapes = self._spec.network.parameters
             slots = variables(
                 {f"{name}.{slot}": shape for name, shape in shapes.items() for slot in stage.slots}
             )
             by_slot = {slot: [slots[f"{name}.{slot}"] for name in shapes] for slot in stage.slots}
-            self._stages[stage] = slots, updates.updater(stage, self._weights, by_slot)
-        self._stage = stage
+            self._stages[stage] = slots, updates.UPDATES[stage.optimizer](stage, self._weights, by_slot)
         self._slots, self._update = self._stages[stage]
 
     def get_state(self) -> Arrays:

@@ -13,24 +13,39 @@ from stepmark.suite.spec.optimizers import Stage
 
 NOTE = "the optimizer kernels, driven as PyTorch defines them; the nn.* classes differ"
 Update = Callable[[Sequence[Tensor], Tensor, Tensor, Tensor], Tensor]
+Slots = Mapping[str, Sequence[Parameter]]
 
 
-def updater(stage: Stage, weights: Sequence[Parameter], slots: Mapping[str, Sequence[Parameter]]) -> Update:
-    """A function of the gradients and one line of `schedules.update_terms`, which jit can read too."""
-    decoupled = bool(stage.weight_decay) and stage.optimizer == "adamw"
+def _sgd(stage: Stage, weights: Sequence[Parameter], slots: Slots) -> Update:
+    decays, heavy, nesterov = bool(stage.weight_decay), bool(stage.momentum), stage.nesterov
+    decay, momentum = constant(stage.weight_decay), constant(stage.momentum)
+    velocities, count = tuple(slots.get("momentum_buffer", ())), len(weights)
+    descend, with_momentum, assign = ops.ApplyGradientDescent(), ops.ApplyMomentum(), ops.Assign()
+
+    def update(gradients: Sequence[Tensor], size: Tensor, eps: Tensor, shrink: Tensor) -> Tensor:
+        for i in range(count):
+            weight, gradient = weights[i], gradients[i]
+            if decays:
+                gradient = gradient + weight * decay
+            if nesterov:
+                velocity = velocities[i] * momentum + gradient
+                assign(velocities[i], velocity)
+                descend(weight, size, gradient + velocity * momentum)
+            elif heavy:
+                with_momentum(weight, velocities[i], size, gradient, momentum)
+            else:
+                descend(weight, size, gradient)
+        return size
+
+    return update
+
+
+def _adam(stage: Stage, weights: Sequence[Parameter], slots: Slots) -> Update:
+    decoupled = bool(stage.weight_decay) and stage.kind.decoupled
     coupled = bool(stage.weight_decay) and not decoupled
-    adaptive, heavy, nesterov = stage.optimizer != "sgd", bool(stage.momentum), stage.nesterov
-    decay, momentum, zero = constant(stage.weight_decay), constant(stage.momentum), constant(0)
-    beta1, beta2 = map(constant, stage.betas)
-    first = tuple(slots.get("exp_avg") or slots.get("momentum_buffer", ()))
-    second = tuple(slots.get("exp_avg_sq", ()))
-    adam, descend, with_momentum, assign = (
-        ops.Adam(),
-        ops.ApplyGradientDescent(),
-        ops.ApplyMomentum(),
-        ops.Assign(),
-    )
-    weights, count = tuple(weights), len(weights)
+    decay, zero, beta1, beta2 = map(constant, (stage.weight_decay, 0, *stage.betas))
+    first, second, count = tuple(slots["exp_avg"]), tuple(slots["exp_avg_sq"]), len(weights)
+    adam, assign = ops.Adam(), ops.Assign()
 
     def update(gradients: Sequence[Tensor], size: Tensor, eps: Tensor, shrink: Tensor) -> Tensor:
         for i in range(count):
@@ -39,16 +54,15 @@ def updater(stage: Stage, weights: Sequence[Parameter], slots: Mapping[str, Sequ
                 assign(weight, weight * shrink)
             if coupled:
                 gradient = gradient + weight * decay
-            if adaptive:
-                adam(weight, first[i], second[i], zero, zero, size, beta1, beta2, eps, gradient)
-            elif nesterov:
-                velocity = first[i] * momentum + gradient
-                assign(first[i], velocity)
-                descend(weight, size, gradient + velocity * momentum)
-            elif heavy:
-                with_momentum(weight, first[i], size, gradient, momentum)
-            else:
-                descend(weight, size, gradient)
+            adam(weight, first[i], second[i], zero, zero, size, beta1, beta2, eps, gradient)
         return size
 
     return update
+
+
+# Each builds a function of the gradients and one line of `schedules.update_terms`, which jit can read too.
+UPDATES: dict[str, Callable[[Stage, Sequence[Parameter], Slots], Update]] = {
+    "sgd": _sgd,
+    "adam": _adam,
+    "adamw": _adam,
+}

@@ -15,6 +15,7 @@ from torch import Tensor
 from stepmark.backends.pytorch import graphs, ops
 from stepmark.backends.pytorch.arrays import fill, to_numpy
 from stepmark.backends.pytorch.graphs import Call, Tensors
+from stepmark.backends.pytorch.updates import UPDATES
 from stepmark.suite.adapter import LONGEST_PLAN, Plan
 from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.programs import Program, loss_program, network_program, probe_program
@@ -27,23 +28,6 @@ from stepmark.suite.training.schedules import update_terms
 
 _ROW_TABLE = 2**20
 STEPS_PER_CUDA_GRAPH = 8
-
-
-def update(stage: Stage, t: Tensors, gradient: Tensor, size: Tensor, eps: Tensor, shrink: Tensor) -> None:
-    weights = t["parameters"]
-    if stage.weight_decay and stage.optimizer == "adamw":
-        weights.mul_(shrink)
-    elif stage.weight_decay:
-        gradient = gradient + stage.weight_decay * weights
-    if stage.optimizer != "sgd":
-        first, second = stage.betas
-        t["exp_avg"].mul_(first).add_(gradient, alpha=1 - first)
-        t["exp_avg_sq"].mul_(second).add_(gradient * gradient, alpha=1 - second)
-        gradient = t["exp_avg"] / (t["exp_avg_sq"].sqrt() + eps)
-    elif stage.momentum:
-        velocity = t["momentum_buffer"].mul_(stage.momentum).add_(gradient)
-        gradient = gradient + stage.momentum * velocity if stage.nesterov else velocity
-    weights.sub_(size * gradient)
 
 
 class Compiled:
@@ -120,7 +104,7 @@ class Compiled:
         line = t["line"]
         rows = t["rows"].index_select(0, line)[0, :batch] if batch else None
         loss, gradient = self._loss_and_gradient(t, rows)
-        update(stage, t, gradient, *t["terms"].index_select(0, line)[0])
+        UPDATES[stage.optimizer](stage, t, gradient, *t["terms"].index_select(0, line)[0])
         t["losses"].index_copy_(0, line, loss)
         line.add_(1)
 

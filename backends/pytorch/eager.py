@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stepmark.backends.pytorch.arrays import fill, to_numpy
-from stepmark.backends.pytorch.layers import LOSSES, Modules
+from stepmark.backends.pytorch.layers import LOSSES, NetworkModule
 from stepmark.suite.adapter import Plan
 from stepmark.suite.aliases import Array, Arrays, Formula
 from stepmark.suite.programs import probed_formulas
@@ -35,7 +35,7 @@ class Eager:
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self._spec, self._device = problem.spec, device
-        self._modules = Modules(problem.spec, device)
+        self._module = NetworkModule(problem.spec, device)
         self._criterion = LOSSES[problem.spec.loss]()
         data = problem.training_rows()
         self._x, self._y = torch.from_numpy(data.x).to(device), torch.from_numpy(data.y).to(device)
@@ -49,7 +49,7 @@ class Eager:
     def begin(self, stage: Stage) -> None:
         self._stage = stage
         if not stage.searches_line:
-            self._optimizer = OPTIMIZERS[stage.optimizer](self._modules.parameters.values(), stage)
+            self._optimizer = OPTIMIZERS[stage.optimizer](self._module.weights.values(), stage)
 
     def run(self, plan: Plan) -> Array:
         optimizer, losses = self._optimizer, []
@@ -73,7 +73,7 @@ class Eager:
         if equation := self._spec.equation:
             return self._equation_loss(equation)
         x, y = (self._x, self._y) if rows is None else (self._x[rows], self._y[rows])
-        return self._criterion(self._modules.network(x), y)
+        return self._criterion(self._module(x), y)
 
     def _equation_loss(self, equation: Equation) -> Tensor:
         losses = []
@@ -102,11 +102,11 @@ class Eager:
                 value = slopes[value][equation.variables.index(variable)]
             return value
 
-        values = solution(equation, _columns(points), _columns(self._modules.network(points)), torch)
+        values = solution(equation, _columns(points), _columns(self._module(points)), torch)
         return [evaluate(formula, values, torch, diff) for formula in formulas]
 
     def gradient(self, parameters: Array, rows: Array | None) -> tuple[float, Array]:
-        tensors = self._modules.parameters
+        tensors = self._module.weights
         for name, array in unflatten(parameters, self._spec.network.parameters).items():
             fill(tensors[name], array)
         loss = self._loss(None if rows is None else torch.tensor(rows, device=self._device))
@@ -114,7 +114,7 @@ class Eager:
         return loss.item(), to_numpy(torch.cat([gradient.reshape(-1) for gradient in gradients]))
 
     def _slots(self) -> dict[str, Tensor]:
-        parameters = self._modules.parameters.items()
+        parameters = self._module.weights.items()
         return {
             f"{name}.{slot}": self._optimizer.state[p][slot]
             for name, p in parameters
@@ -122,13 +122,13 @@ class Eager:
         }
 
     def get_state(self) -> Arrays:
-        return {name: to_numpy(tensor) for name, tensor in (self._modules.tensors | self._slots()).items()}
+        return {name: to_numpy(tensor) for name, tensor in (self._module.tensors | self._slots()).items()}
 
     def set_state(self, state: Arrays, step: int) -> None:
-        for parameter in self._modules.parameters.values() if self._stage.slots else ():
+        for parameter in self._module.weights.values() if self._stage.slots else ():
             slots = {slot: torch.empty_like(parameter) for slot in self._stage.slots}
             self._optimizer.state[parameter] = slots | {"step": torch.tensor(float(step))}
-        for name, tensor in (self._modules.tensors | self._slots()).items():
+        for name, tensor in (self._module.tensors | self._slots()).items():
             fill(tensor, state[name])
 
     def set_points(self, points: Array) -> None:
@@ -141,7 +141,7 @@ class Eager:
 
     def set_masks(self, masks: Arrays | None) -> None:
         for layer in self._spec.network.of_type("dropout"):
-            self._modules.layers[layer.name].mask = masks and torch.tensor(
+            self._module.layers[layer.name].mask = masks and torch.tensor(
                 masks[layer.name], device=self._device
             )
 
@@ -150,12 +150,12 @@ class Eager:
 
     def predict(self, x: Array) -> Array:
         with torch.no_grad():
-            y = self._modules.network.eval()(torch.tensor(x, device=self._device))
-        self._modules.network.train()
+            y = self._module.eval()(torch.tensor(x, device=self._device))
+        self._module.train()
         return to_numpy(y)
 
     def probe(self, rows: Array | None) -> Arrays:
-        found = self._modules.outputs(self._x if rows is None else self._x[rows])
+        found = self._module.outputs(self._x if rows is None else self._x[rows])
         if equation := self._spec.equation:
             for label, formula, span in probed_formulas(equation):
                 (found[label],) = self._formulas(equation, [formula], self._x[span].requires_grad_())

@@ -14,12 +14,12 @@ class Sin(nn.Module):
         return torch.sin(x)
 
 
-class Residual(nn.Sequential):
-    def forward(self, x: Tensor) -> Tensor:
-        return x + super().forward(x)
+class Sum(nn.Module):
+    def forward(self, x: Tensor, other: Tensor) -> Tensor:
+        return x + other
 
 
-class Dropout(nn.Dropout):
+class MaskedDropout(nn.Dropout):
     mask: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -53,8 +53,8 @@ LAYERS: dict[str, Callable[[Layer], nn.Module]] = {
     "flatten": lambda layer: nn.Flatten(),
     "batch_norm": _batch_norm,
     "layer_norm": lambda layer: nn.LayerNorm(layer.in_shape, layer.eps),
-    "dropout": lambda layer: Dropout(layer.p),
-    "residual": lambda layer: Residual(),
+    "dropout": lambda layer: MaskedDropout(layer.p),
+    "residual": lambda layer: Sum(),
     "relu": lambda layer: nn.ReLU(),
     "leaky_relu": lambda layer: nn.LeakyReLU(layer.slope),
     "tanh": lambda layer: nn.Tanh(),
@@ -72,35 +72,30 @@ LOSSES: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-class Modules:
-    """The network as one nn.Sequential, with its layers and tensors by their backend-neutral names."""
+class NetworkModule(nn.Module):
+    """A spec's network, with its layers and tensors by their backend-neutral names."""
 
     def __init__(self, spec: Spec, device: torch.device | str, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.network = spec.network
         self.layers: dict[str, nn.Module] = {}
         for layer in spec.network:
             spelt_out = layer.type == "layer_norm" and spec.equation
             module = SpeltOutLayerNorm(layer.in_shape, layer.eps) if spelt_out else LAYERS[layer.type](layer)
-            for inner in layer.layers:
-                module.append(self.layers[inner.name])
             self.layers[layer.name] = module
-        self.network = nn.Sequential(*(self.layers[layer.name] for layer in spec.network.layers)).to(
-            device, dtype
-        )
-        self.parameters = {name: self._tensor(name) for name in spec.network.parameters}
-        self.tensors = self.parameters | {name: self._tensor(name) for name in spec.network.statistics}
+        self.registered = nn.ModuleList(self.layers.values()).to(device, dtype)
+        self.weights = {name: self._tensor(name) for name in spec.network.parameters}
+        self.tensors = self.weights | {name: self._tensor(name) for name in spec.network.statistics}
 
     def _tensor(self, name: str) -> Tensor:
         layer, _, part = name.rpartition(".")
         return getattr(self.layers[layer], part)
 
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network.forward(x, self.layers)
+
     def outputs(self, x: Tensor) -> dict[str, Tensor]:
         """Every layer's output."""
         outputs: dict[str, Tensor] = {}
-        hooks = [
-            module.register_forward_hook(lambda _, __, y, name=name: outputs.update({f"{name}.output": y}))
-            for name, module in self.layers.items()
-        ]
-        self.network(x)
-        for hook in hooks:
-            hook.remove()
+        self.network.forward(x, self.layers, outputs)
         return outputs

@@ -17,8 +17,8 @@ class _ColumnPasses(Passes):
         """Each under a name of its own, so that a large column's allowance can't hide a small one's error."""
         weights, equation = self._problem.weights, self._problem.spec.equation
         if equation and formulas:
-            modules, points = self._load(weights, x, dtype)
-            values = formula_values(equation, modules.network, list(formulas.values()), points)
+            module, points = self._load(weights, x, dtype)
+            values = formula_values(equation, module, list(formulas.values()), points)
             y = np.hstack([to_numpy(value) for value in values])
         else:
             y = self.evaluation(weights, x, dtype)["prediction"]

@@ -1,5 +1,7 @@
 """The reference's update, by torch.optim in float64, and how far float32 may stray from it."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch.optim import lr_scheduler
@@ -9,19 +11,26 @@ from stepmark.suite.measure.parity import ROUNDOFF, Expected
 from stepmark.suite.spec.network import Network
 from stepmark.suite.spec.optimizers import Stage
 
+_ADAM = ("betas", "eps")
+# Each with the settings that it takes besides the rate and the weight decay.
+OPTIMIZERS = {
+    "sgd": (torch.optim.SGD, ("momentum", "nesterov")),
+    "adam": (torch.optim.Adam, _ADAM),
+    "adamw": (torch.optim.AdamW, _ADAM),
+}
+SCHEDULERS: dict[str, Callable[[torch.optim.Optimizer, Stage], lr_scheduler.LRScheduler] | None] = {
+    "constant": None,
+    "step": lambda optimizer, stage: lr_scheduler.StepLR(optimizer, stage.step_size, stage.gamma),
+    "exponential": lambda optimizer, stage: lr_scheduler.ExponentialLR(optimizer, stage.gamma),
+    "cosine": lambda optimizer, stage: lr_scheduler.CosineAnnealingLR(optimizer, stage.steps, stage.min_lr),
+}
+
 
 def _optimizer(parameters: list[torch.Tensor], stage: Stage, step: int) -> torch.optim.Optimizer:
-    own = {"betas": stage.betas, "eps": stage.eps}
-    if stage.optimizer == "sgd":
-        own = {"momentum": stage.momentum, "nesterov": stage.nesterov}
-    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[stage.optimizer]
-    optimizer = kind(parameters, lr=stage.lr, weight_decay=stage.weight_decay, **own)
-    if stage.schedule != "constant":
-        scheduler = {
-            "step": lambda: lr_scheduler.StepLR(optimizer, stage.step_size, stage.gamma),
-            "exponential": lambda: lr_scheduler.ExponentialLR(optimizer, stage.gamma),
-            "cosine": lambda: lr_scheduler.CosineAnnealingLR(optimizer, stage.steps, stage.min_lr),
-        }[stage.schedule]()
+    kind, settings = OPTIMIZERS[stage.optimizer]
+    optimizer = kind(parameters, **{name: getattr(stage, name) for name in ("lr", "weight_decay", *settings)})
+    if schedule := SCHEDULERS[stage.schedule]:
+        scheduler = schedule(optimizer, stage)
         scheduler.last_epoch = step
         (optimizer.param_groups[0]["lr"],) = scheduler._get_closed_form_lr()
     return optimizer
@@ -63,7 +72,7 @@ def expect_update(
         for sign in (0, 1, -1)
     )
     # Stored as float32, a beta near 1 leaves few digits in 1 - beta.
-    coarseness = ROUNDOFF * (16 + (0 if stage.optimizer == "sgd" else sum(1 / (1 - b) for b in stage.betas)))
+    coarseness = ROUNDOFF * (16 + (sum(1 / (1 - b) for b in stage.betas) if stage.kind.adaptive else 0))
     rounding = {}
     for name, value in after.items():
         change = np.abs(value - state[name] if name in gradients else value)

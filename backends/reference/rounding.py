@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stepmark.backends.pytorch.arrays import fill, to_numpy
-from stepmark.backends.pytorch.layers import LOSSES, Modules
+from stepmark.backends.pytorch.layers import LOSSES, NetworkModule
 from stepmark.suite.aliases import Array, Arrays, Formula
 from stepmark.suite.measure.parity import MARGIN, ROUNDOFF, Expected, dropout_masks
 from stepmark.suite.programs import probed_formulas
@@ -94,19 +94,21 @@ class Passes:
             e for e in network.of_type("elu") if e.alpha != 1
         ]
         self._has_kinks = bool(kinks) or self._spec.loss == "mae"
-        self._modules = {dtype: Modules(self._spec, "cpu", dtype) for dtype in (torch.float64, torch.float32)}
-        for dtype, modules in self._modules.items():
+        self._modules = {
+            dtype: NetworkModule(self._spec, "cpu", dtype) for dtype in (torch.float64, torch.float32)
+        }
+        for dtype, module in self._modules.items():
             for name, mask in masks.items():
-                modules.layers[name].mask = torch.tensor(mask, dtype=dtype)
+                module.layers[name].mask = torch.tensor(mask, dtype=dtype)
             for layer in kinks:
-                modules.layers[layer.name].register_forward_hook(partial(self._at_kink, layer))
+                module.layers[layer.name].register_forward_hook(partial(self._at_kink, layer))
         # A scalar's error can be small by chance, so small models, where that matters, get more samples.
         self._samples = 2 if self._spec.work_per_step > 2e7 else 3 if self._spec.work_per_step > 1e6 else 6
 
     def _at_kink(self, layer: Layer | None, _: object, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
         return self._ties.through(layer, inputs[0], y) if self._ties else y
 
-    def _load(self, state: Arrays, x: Array, dtype: torch.dtype) -> tuple[Modules, Tensor]:
+    def _load(self, state: Arrays, x: Array, dtype: torch.dtype) -> tuple[NetworkModule, Tensor]:
         def moved(array: Array) -> Array:
             if dtype == torch.float64:
                 return array
@@ -114,45 +116,45 @@ class Passes:
                 1 + 4 * ROUNDOFF * (self._random.random(array.shape, np.float32) - 0.5).astype(np.float64)
             )
 
-        modules = self._modules[dtype]
-        for name, tensor in modules.tensors.items():
+        module = self._modules[dtype]
+        for name, tensor in module.tensors.items():
             fill(tensor, moved(state[name]))
         # Points stay where they are: one on an edge must not leave the domain.
-        return modules, torch.tensor(x if self._spec.equation else moved(x), dtype=dtype)
+        return module, torch.tensor(x if self._spec.equation else moved(x), dtype=dtype)
 
     def training(self, state: Arrays, rows: Array | None, probes: bool, dtype: torch.dtype) -> Arrays:
         """Any probes, the loss, the gradients from the last layer back, and the new running statistics."""
         data = self._problem.training_rows(slice(None) if rows is None else rows)
-        modules, x = self._load(state, data.x, dtype)
-        found = modules.outputs(x) if probes else {}
+        module, x = self._load(state, data.x, dtype)
+        found = module.outputs(x) if probes else {}
         if equation := self._spec.equation:
             for label, formula, span in probed_formulas(equation) if probes else ():
-                (found[label],) = formula_values(equation, modules.network, [formula], x[span])
+                (found[label],) = formula_values(equation, module, [formula], x[span])
             loss = x.new_zeros(())
             for term, span in equation.spans:
-                residuals = formula_values(equation, modules.network, list(term.residuals), x[span])
+                residuals = formula_values(equation, module, list(term.residuals), x[span])
                 for weight, r in zip(term.weights, residuals, strict=True):
                     half = len(r) // 2
                     loss = loss + weight * torch.mean((r[:half] - r[half:] if term.periodic else r) ** 2)
         else:
-            output = list(found.values())[-1] if probes else modules.network(x)
+            output = list(found.values())[-1] if probes else module(x)
             y = torch.tensor(data.y, dtype=torch.int64 if self._spec.loss == "cross_entropy" else dtype)
             loss = LOSSES[self._spec.loss]()(output, y)
             if self._spec.loss == "mae":
                 loss = self._at_kink(None, None, (output - y,), loss).mean()
-        gradients = torch.autograd.grad(loss, list(modules.parameters.values()), materialize_grads=True)
+        gradients = torch.autograd.grad(loss, list(module.weights.values()), materialize_grads=True)
         found["loss"] = loss
-        by_name = dict(zip(modules.parameters, gradients, strict=True))
+        by_name = dict(zip(module.weights, gradients, strict=True))
         for layer in reversed(list(self._spec.network)):
             found |= {f"{name}.gradient": by_name[name] for name in layer.parameters}
         if not probes:
-            found |= {name: modules.tensors[name] for name in self._spec.network.statistics}
+            found |= {name: module.tensors[name] for name in self._spec.network.statistics}
         return {name: to_numpy(tensor) for name, tensor in found.items()}
 
     def evaluation(self, state: Arrays, x: Array, dtype: torch.dtype) -> Arrays:
-        modules, inputs = self._load(state, x, dtype)
-        y = modules.network.eval()(inputs)
-        modules.network.train()
+        module, inputs = self._load(state, x, dtype)
+        y = module.eval()(inputs)
+        module.train()
         return {"prediction": to_numpy(y)}
 
     def expect(self, compute: Callable[[torch.dtype], Arrays], rows: int) -> tuple[Expected, float]:

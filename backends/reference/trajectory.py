@@ -11,7 +11,7 @@ import torch
 
 from stepmark.backends.process.serving import emit
 from stepmark.backends.pytorch.arrays import fill, to_numpy
-from stepmark.backends.pytorch.layers import Modules
+from stepmark.backends.pytorch.layers import NetworkModule
 from stepmark.backends.reference.optimizer import expect_update, gradients_in, updated
 from stepmark.backends.reference.rounding import Passes, formula_values
 from stepmark.backends.reference.unbroken_run import expect_losses, next_state
@@ -110,10 +110,10 @@ class _StageUpdates:
             updates += [self.update(made, len(opening) - 1, "rows without ties") for made in repeated]
             updates += [self.update(made, len(opening) - 1, "a batch of few rows") for made in alone]
             sharpest = min([sharpest, *repeated], key=lambda made: made.widening)
-        if stage.optimizer == "sgd" and not stage.slots:
+        if not (stage.slots or stage.searches_line):
             # Plain SGD shows its gradient only in the weights, whose rounding can swallow a small step.
             updates.append(self.update(sharpest, stage.steps - 1, "at a magnified rate", MAGNIFYING_RATE))
-        if stage.optimizer in ("adam", "adamw"):
+        if stage.kind.adaptive:
             updates += self._update_that_shows_eps(*opening[0])
         if stage.schedule != "constant" and not stage.searches_line:
             updates += self._updates_at_given_rates(full[0], full[-1])
@@ -237,10 +237,8 @@ def probes(problem: Problem, before: Arrays, rows: Array | None) -> Expected:
 def formulas(problem: Problem, named: dict[object, Formula], x: Array) -> dict[object, Array]:
     """Each of an equation's formulas at the points."""
     assert problem.spec.equation
-    modules = Modules(problem.spec, "cpu", torch.float64)
-    for name, tensor in modules.tensors.items():
+    module = NetworkModule(problem.spec, "cpu", torch.float64)
+    for name, tensor in module.tensors.items():
         fill(tensor, problem.weights[name])
-    values = formula_values(
-        problem.spec.equation, modules.network, list(named.values()), torch.tensor(x).double()
-    )
+    values = formula_values(problem.spec.equation, module, list(named.values()), torch.tensor(x).double())
     return dict(zip(named, map(to_numpy, values), strict=True))

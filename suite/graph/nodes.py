@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
+from stepmark.suite.aliases import Shape
+from stepmark.suite.graph.ops import OPS
 
 Value: TypeAlias = "Node | float"
 
@@ -16,9 +17,10 @@ Value: TypeAlias = "Node | float"
 class Node:
     graph: Graph
     index: int
-    op: str
+    op: str  # one of OPS, or a leaf: "input" or "row"
     args: tuple[Value, ...]
     attrs: tuple[Any, ...]  # numbers and tuples of numbers; only an input's is text
+    shape: Shape  # without the batch axis
     batched: bool  # False: one row stands for the whole batch
 
     def apply(self, op: str, *others: Value, attrs: tuple[Any, ...] = ()) -> Node:
@@ -65,26 +67,39 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[Any, Node] = {}
 
-    def node(self, op: str, *args: Value, attrs: tuple[Any, ...] = (), batched: bool = False) -> Node:
-        key = (op, args, attrs)
-        if key not in self._nodes:
-            batched = batched or any(isinstance(arg, Node) and arg.batched for arg in args)
-            self._nodes[key] = Node(self, len(self._nodes), op, args, attrs, batched)
-        return self._nodes[key]
+    def node(self, op: str, *args: Value, attrs: tuple[Any, ...] = ()) -> Node:
+        """Raises InputError where the op can't take the operands' shapes."""
+        shape = OPS[op].shape([arg.shape if isinstance(arg, Node) else () for arg in args], *attrs)
+        return self._interned(op, args, attrs, shape, any(isinstance(a, Node) and a.batched for a in args))
 
-    def input(self, name: str, batched: bool = False) -> Node:
-        return self.node("input", attrs=(name,), batched=batched)
+    def input(self, name: Hashable, shape: Shape, batched: bool = False) -> Node:
+        return self._interned("input", (), (name,), shape, batched)
 
     def row(self, values: Iterable[float]) -> Node:
         """A constant of shape [1, n]."""
-        return self.node("row", attrs=tuple(map(float, values)))
+        numbers = tuple(map(float, values))
+        return self._interned("row", (), numbers, (len(numbers),), False)
+
+    def _interned(
+        self, op: str, args: tuple[Value, ...], attrs: tuple[Any, ...], shape: Shape, batched: bool
+    ) -> Node:
+        key = (op, args, attrs)
+        if key not in self._nodes:
+            self._nodes[key] = Node(self, len(self._nodes), op, args, attrs, shape, batched)
+        return self._nodes[key]
+
+
+def _number(op: str, value: float) -> float:
+    meaning = OPS[op].meaning
+    assert meaning
+    return float(meaning(value))
 
 
 class _Functions:
     """Stands in for the numpy module when formulas are evaluated over nodes."""
 
     def __getattr__(self, name: str) -> Callable[[Value], Any]:
-        return lambda value: value.apply(name) if isinstance(value, Node) else float(getattr(np, name)(value))
+        return lambda value: value.apply(name) if isinstance(value, Node) else _number(name, value)
 
 
 FUNCTIONS = _Functions()

@@ -208,9 +208,8 @@ def check_differentiable(network: Network, formulas: Iterable[Formula], unknowns
     needed = max(order(formula, of=unknowns) for formula in formulas)
     for layer in network:
         place = f"model: layer {layer.position} ({layer.type})"
-        if layer.type in ("batch_norm", "dropout"):
+        if (highest := layer.kind.derivatives(layer)) < 0:
             raise InputError(f"{place}: an equation's solution must depend on its own point alone; remove it")
-        highest = {"relu": 1, "leaky_relu": 1, "elu": 2 if layer.alpha == 1 else 1}.get(layer.type, needed)
         if needed > highest:
             ordinal = {2: "second", 3: "third", 4: "fourth"}[needed]
             raise InputError(

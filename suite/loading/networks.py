@@ -9,10 +9,9 @@ from stepmark.suite.errors import InputError, at
 from stepmark.suite.loading.parsing import Scope
 from stepmark.suite.loading.schema import MAX_LAYERS, Choice, ModelTable
 from stepmark.suite.spec.layers import Layer
-from stepmark.suite.spec.network import Distribution, Network
+from stepmark.suite.spec.network import INPUT, Distribution, Network
 
 MAX_PARAMETERS = 100_000_000
-_ON_IMAGES = ("conv2d", "max_pool2d", "avg_pool2d", "global_avg_pool2d")
 
 
 def interval(bounds: Sequence[str], scope: Scope) -> Interval:
@@ -37,17 +36,17 @@ def network(table: ModelTable, in_shape: Shape) -> Network:
     if (table.mlp is None) == (table.layers is None):
         raise InputError("model: give either mlp or layers")
     if table.mlp:
-        layers = _layers(_mlp(table.mlp, table.activation, in_shape), in_shape, "model.mlp", "")
+        layers = _layers(_mlp(table.mlp, table.activation, in_shape), INPUT, in_shape, "model.mlp")
     elif table.activation:
         raise InputError("model.activation: goes with mlp; with layers, list each activation as a layer")
     else:
-        layers = _layers(table.model_dump(exclude_none=True)["layers"], in_shape, "model.layers", "")
+        layers = _layers(table.model_dump(exclude_none=True)["layers"], INPUT, in_shape, "model.layers")
     with at("model.init"):
         init = distribution(table.init)
     with at("model.bias_init"):
         usual = init if init.kind == "default" else Distribution("zeros")
         built = Network(layers, init, distribution(table.bias_init) if table.bias_init else usual)
-    if sum(1 for _ in built) > MAX_LAYERS:
+    if len(layers) > MAX_LAYERS:
         raise InputError(f"model: has more than {MAX_LAYERS:,} layers, which is the limit")
     if not 0 < built.size <= MAX_PARAMETERS:
         raise InputError(f"model: has {built.size:,} parameters; it needs from 1 to {MAX_PARAMETERS:,}")
@@ -65,8 +64,11 @@ def _mlp(sizes: list[int], activation: str | None, in_shape: Shape) -> list[dict
     return layers[:-1]
 
 
-def _layers(tables: list[dict[str, Any]], shape: Shape, key: str, prefix: str) -> tuple[Layer, ...]:
-    layers = []
+def _layers(
+    tables: list[dict[str, Any]], source: str, shape: Shape, key: str, prefix: str = ""
+) -> tuple[Layer, ...]:
+    """A chain that starts at `source`. A residual block's layers come before the layer that adds them on."""
+    layers: list[Layer] = []
     for number, table in enumerate(tables, 1):
         position, place = f"{prefix}{number}", f"{key}[{number}]"
         settings: dict[str, Any] = {
@@ -74,36 +76,13 @@ def _layers(tables: list[dict[str, Any]], shape: Shape, key: str, prefix: str) -
         }
         if "kernel" in settings:
             settings.setdefault("stride", settings["kernel"])
-        if "layers" in settings:
-            settings["layers"] = _layers(table["layers"], shape, f"{place}.layers", f"{position}.")
-        with at(f"{place} ({table['type']})"):
-            out_shape = _out_shape(shape, **settings)
-        settings.pop("out", None)
-        layers.append(Layer(position=position, in_shape=shape, out_shape=out_shape, **settings))
-        shape = out_shape
-    return tuple(layers)
-
-
-def _out_shape(shape: Shape, type: str, out: int = 0, groups: int = 1, **settings: Any) -> Shape:
-    if type in _ON_IMAGES and len(shape) != 3:
-        raise InputError(f"needs images [channels, height, width], but gets {list(shape)}")
-    if type == "linear" and len(shape) != 1:
-        raise InputError(f"gets the shape {list(shape)}; put a flatten layer before it")
-    if type == "residual" and (inner := settings["layers"][-1].out_shape) != shape:
-        raise InputError(f"its layers turn {list(shape)} into {list(inner)}, so the two can't be added")
-    if shape[0] % groups or out % groups:
-        raise InputError(f"groups = {groups} must divide both the {shape[0]} input and {out} output channels")
-    if "kernel" not in settings:
-        return {"linear": (out,), "flatten": (prod(shape),), "global_avg_pool2d": (shape[0], 1, 1)}.get(
-            type, shape
+        inputs = {source: shape}
+        if settings.pop("layers", None):
+            layers += _layers(table["layers"], source, shape, f"{place}.layers", f"{position}.")
+            inputs[layers[-1].name] = layers[-1].out_shape
+        layers.append(
+            Layer(position=position, inputs=tuple(inputs), in_shapes=tuple(inputs.values()), **settings)
         )
-    sizes = []
-    window = (settings["kernel"], settings["stride"], settings["padding"], settings.get("dilation", (1, 1)))
-    for size, kernel, stride, padding, dilation in zip(shape[1:], *window, strict=True):
-        reach = dilation * (kernel - 1) + 1
-        if reach > size + 2 * padding:
-            raise InputError(f"its kernel spans {reach}, but its input is only {shape[1]}×{shape[2]}")
-        if type != "conv2d" and 2 * padding > kernel:
-            raise InputError(f"padding {padding} is more than half of the kernel {kernel}")
-        sizes.append((size + 2 * padding - reach) // stride + 1)
-    return (out or shape[0], *sizes)
+        with at(f"{place} ({table['type']})"):
+            source, shape = layers[-1].name, layers[-1].out_shape
+    return tuple(layers)

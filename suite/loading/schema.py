@@ -1,13 +1,14 @@
 """The keys that a spec file may hold. The JSON Schema for editors comes from these classes."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Union
+from typing import Annotated, Any, Literal, Union, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from stepmark.suite.errors import nearest
-from stepmark.suite.spec.layers import ACTIVATIONS
+from stepmark.suite.spec.layers import ACTIVATIONS, LAYERS
 from stepmark.suite.spec.network import LOSSES
+from stepmark.suite.spec.optimizers import OPTIMIZERS, SCHEDULES
 from stepmark.suite.spec.weights import INITIALISERS
 
 MAX_LAYERS = 1000
@@ -59,8 +60,8 @@ Activation: Any = one_of(ACTIVATIONS)
 Loss: Any = one_of(LOSSES)
 Metric: Any = one_of(METRICS)
 InitialiserName: Any = one_of(INITIALISERS)
-Optimizer: Any = one_of(("sgd", "adam", "adamw", "lbfgs", "ssbfgs"))
-Schedule: Any = one_of(("constant", "step", "exponential", "cosine"))
+Optimizer: Any = one_of(tuple(OPTIMIZERS))
+Schedule: Any = one_of(tuple(SCHEDULES))
 
 
 class SpecTable(BaseModel):
@@ -161,32 +162,24 @@ class EluTable(SpecTable):
     alpha: Positive = 1.0
 
 
-class PlainTable(SpecTable):
-    type: Literal[
-        "global_avg_pool2d", "flatten", "relu", "tanh", "sigmoid", "gelu", "silu", "softplus", "sin"
-    ]
-
-
 class ResidualTable(SpecTable):
     type: Literal["residual"]
     layers: Annotated[list["AnyLayer"], Field(min_length=1, max_length=MAX_LAYERS)]
 
 
-AnyLayer = Annotated[
-    Union[  # noqa: UP007
-        LinearTable,
-        Conv2dTable,
-        Pool2dTable,
-        BatchNormTable,
-        LayerNormTable,
-        DropoutTable,
-        LeakyReluTable,
-        EluTable,
-        PlainTable,
-        ResidualTable,
-    ],
-    Field(discriminator="type"),
-]
+_WITH_SETTINGS = (
+    *(LinearTable, Conv2dTable, Pool2dTable, BatchNormTable, LayerNormTable),
+    *(DropoutTable, LeakyReluTable, EluTable, ResidualTable),
+)
+_DESCRIBED = {name for table in _WITH_SETTINGS for name in get_args(table.__annotations__["type"])}
+PlainType: Any = Literal[tuple(name for name in LAYERS if name not in _DESCRIBED)]
+
+
+class PlainTable(SpecTable):
+    type: PlainType
+
+
+AnyLayer: Any = Annotated[Union[(*_WITH_SETTINGS, PlainTable)], Field(discriminator="type")]
 
 
 class ModelTable(SpecTable):

@@ -1,13 +1,10 @@
 """From a spec file to a checked, frozen Spec. Every error names the file, the key and the cause."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import ValidationError
 
 from stepmark.suite.aliases import Array, Shape
@@ -15,8 +12,9 @@ from stepmark.suite.errors import InputError, at, nearest
 from stepmark.suite.loading import equations, networks, spec_files, stages
 from stepmark.suite.loading.parsing import Scope
 from stepmark.suite.loading.schema import FormulaDataTable, ModelTable, SpecFile, StoredDataTable
+from stepmark.suite.loading.spec_hash import spec_hash
 from stepmark.suite.spec import Spec
-from stepmark.suite.spec.layers import LAYER_TYPES
+from stepmark.suite.spec.layers import LAYERS
 from stepmark.suite.spec.network import Network
 from stepmark.suite.spec.scaling import float32_errors
 from stepmark.suite.spec.sources import Equation, FormulaData, StoredData
@@ -90,16 +88,7 @@ def build_spec(
     standardize = bool(file.data and file.data.standardize)
     spec = Spec(name, file.description, network, loss, data, built, file.target, standardize, full)
     _check_target(spec)
-    content = json.dumps([network, loss, data, built, standardize, file.target], default=_hashable)
-    return replace(spec, hash=hashlib.sha256(content.encode()).hexdigest()[:16], variant=dict(variant or {}))
-
-
-def _hashable(value: Any) -> Any:
-    if is_dataclass(value):
-        # Defaults are left out, so that a new setting leaves the hashes in stored baselines as they are.
-        settings = {field: getattr(value, field.name) for field in fields(value) if field.name != "source"}
-        return {f.name: v for f, v in settings.items() if isinstance(v, np.ndarray) or v != f.default}
-    return [value.shape, hashlib.sha256(np.ascontiguousarray(value).data).hexdigest()]
+    return replace(spec, hash=spec_hash(spec), variant=dict(variant or {}))
 
 
 def _validated(tables: dict[str, Any]) -> SpecFile:
@@ -111,7 +100,7 @@ def _validated(tables: dict[str, Any]) -> SpecFile:
     key = "".join(
         f"[{step + 1}]" if isinstance(step, int) else f".{step}"
         for before, step in zip((None, *steps), steps, strict=False)
-        if step != "[key]" and not (isinstance(before, int) and step in LAYER_TYPES)
+        if step != "[key]" and not (isinstance(before, int) and step in LAYERS)
     ).lstrip(".")
     match error["type"]:
         case "value_error":
@@ -121,7 +110,7 @@ def _validated(tables: dict[str, Any]) -> SpecFile:
         case "union_tag_not_found":
             cause = "needs a type, such as { type = 'relu' }"
         case "union_tag_invalid":
-            cause = f"unknown type {error['ctx']['tag']!r}; {nearest(error['ctx']['tag'], LAYER_TYPES)}"
+            cause = f"unknown type {error['ctx']['tag']!r}; {nearest(error['ctx']['tag'], LAYERS)}"
         case "list_type" if key in ("train", "equation.conditions"):
             cause = f"write each as [[{key}]], with double brackets"
         case "model_type" | "model_attributes_type" | "dict_type":

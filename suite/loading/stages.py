@@ -5,29 +5,22 @@ from math import ceil, prod
 from stepmark.suite.errors import InputError
 from stepmark.suite.loading.schema import MAX_STEPS, StageTable
 from stepmark.suite.spec.network import Network
-from stepmark.suite.spec.optimizers import Stage
+from stepmark.suite.spec.optimizers import OPTIMIZERS, SCHEDULES, Stage
 
 MAX_HESSIAN_BYTES = 2**30
 MAX_ACTIVATIONS = 2**31
-_FIRST_ORDER = {"lr", "batch", "weight_decay", "schedule"}
-_OPTIMIZER_KEYS = {
-    "sgd": _FIRST_ORDER | {"momentum", "nesterov"},
-    "adam": _FIRST_ORDER | {"betas", "eps"},
-    "adamw": _FIRST_ORDER | {"betas", "eps"},
-}
-_SCHEDULE_KEYS = {"step": {"gamma", "step_size"}, "exponential": {"gamma"}, "cosine": {"min_lr"}}
 
 
 def stage(table: StageTable, key: str, network: Network, rows: int, is_equation: bool) -> Stage:
     given = table.model_fields_set
-    allowed = _OPTIMIZER_KEYS.get(table.optimizer, set()) | _SCHEDULE_KEYS.get(table.schedule, set())
+    optimizer, schedule = OPTIMIZERS[table.optimizer], SCHEDULES[table.schedule]
+    allowed = {*optimizer.keys, *schedule.keys}
     for name in sorted(given - allowed - {"optimizer", "steps", "epochs", "redraw_every"}):
-        scheduling = any(name in keys for keys in _SCHEDULE_KEYS.values())
+        scheduling = any(name in each.keys for each in SCHEDULES.values())
         owner = f"the {table.schedule} schedule" if scheduling else table.optimizer
         raise InputError(f"{key}.{name}: has no meaning for {owner}")
-    needed = {"step": "step_size", "exponential": "gamma"}.get(table.schedule)
-    if needed and needed not in given:
-        raise InputError(f"{key}.{needed}: missing; the {table.schedule} schedule needs it")
+    if schedule.needs and schedule.needs not in given:
+        raise InputError(f"{key}.{schedule.needs}: missing; the {table.schedule} schedule needs it")
     if (table.steps is None) == (table.epochs is None):
         raise InputError(f"{key}: give either steps or epochs")
     if table.nesterov and not table.momentum:
@@ -43,8 +36,7 @@ def stage(table: StageTable, key: str, network: Network, rows: int, is_equation:
         raise InputError(f"{key}: comes to {steps:,} steps; the limit is {MAX_STEPS:,}")
     settings = table.model_dump(exclude_none=True, exclude={"epochs"})
     settings |= {"steps": steps, "batch": batch, "betas": tuple(table.betas)}
-    # As in PyTorch, adamw alone decays by default.
-    settings.setdefault("weight_decay", 0.01 if table.optimizer == "adamw" else 0.0)
+    settings.setdefault("weight_decay", optimizer.weight_decay)
     built = Stage(**settings)
     _check_fit(built, key, network, rows)
     return built

@@ -15,6 +15,7 @@ from stepmark.suite.adapter import Adapter, Plan
 from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.records.results import Check, Parity
 from stepmark.suite.spec.layers import Layer
+from stepmark.suite.spec.network import INPUT
 from stepmark.suite.spec.problem import Problem, generator
 from stepmark.suite.spec.weights import flatten, unflatten
 from stepmark.suite.training.schedules import Schedule
@@ -213,12 +214,11 @@ class Examiner:
         self._adapter.set_masks(None)
         self._adapter.reseed(self._problem.seed + 1)
         x = self._problem.training_rows(slice(None) if update.rows is None else update.rows).x
-        draws = [self._adapter.probe(update.rows) | {"x": x} for _ in range(4)]
-        sources = dict(_inputs(self._problem.spec.network.layers, "x"))
+        draws = [self._adapter.probe(update.rows) | {f"{INPUT}.output": x} for _ in range(4)]
         checks = []
         for layer in layers:
             before, after = (
-                np.stack([d[name] for d in draws]) for name in (sources[layer.name], f"{layer.name}.output")
+                np.stack([draw[f"{name}.output"] for draw in draws]) for name in (*layer.inputs, layer.name)
             )
             checks += _dropout_checks(layer, before, after)
         return checks + self._renewal_in_step(update, layers, draws)
@@ -235,14 +235,6 @@ class Examiner:
         repeats = (self._stepped(update, native_dropout=True) for _ in range(2))
         frozen = all(np.array_equal(again[name], first[name]) for again in repeats for name in first)
         return [Check("mask renewal", None, "dropout mask renewal between steps", float(frozen), 0.5)]
-
-
-def _inputs(layers: tuple[Layer, ...], source: str) -> Iterable[tuple[str, str]]:
-    """Each layer's name, with the name of what it reads."""
-    for layer in layers:
-        yield layer.name, source
-        yield from _inputs(layer.layers, source)
-        source = f"{layer.name}.output"
 
 
 def _dropout_checks(layer: Layer, before: Array, after: Array) -> list[Check]:

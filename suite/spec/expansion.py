@@ -7,12 +7,12 @@ import numpy as np
 
 from stepmark.suite.aliases import Array, Formula
 from stepmark.suite.graph.nodes import FUNCTIONS, Graph, Node, Value, ancestors
+from stepmark.suite.graph.ops import OPS
 from stepmark.suite.graph.taylor import Orders, Taylor
-from stepmark.suite.spec.formula import ARITHMETIC, evaluate
+from stepmark.suite.spec.formula import evaluate
 
 # A variable, an unknown or one of its derivatives: u_xt is ("u", (0, 1)).
 Symbol = tuple[str, Orders]
-_OPERATIONS: dict[str, Any] = ARITHMETIC | {"step": lambda z: np.heaviside(z, 0.0)}
 
 
 class Expansion(Taylor):
@@ -35,10 +35,10 @@ class Expansion(Taylor):
         )
 
     def _input(self, name: str, orders: Orders) -> Node:
-        return self._graph.node("input", attrs=(name, tuple(sorted(orders))), batched=True)
+        return self._graph.input((name, tuple(sorted(orders))), (), batched=True)
 
     def _derive_input(self, node: Node, orders: Orders) -> Value:
-        name, own = node.attrs
+        name, own = node.attrs[0]
         if name in self._variables:
             return float(orders == (self._variables.index(name),))
         return self._input(name, own + orders)
@@ -50,7 +50,7 @@ class _Partial(Taylor):
         self._symbol = symbol
 
     def _derive_input(self, node: Node, orders: Orders) -> Value:
-        return float(node.attrs == self._symbol)
+        return float(node.attrs[0] == self._symbol)
 
 
 def slope(value: Value, symbol: Symbol) -> Value:
@@ -59,7 +59,7 @@ def slope(value: Value, symbol: Symbol) -> Value:
 
 
 def symbols_in(value: Value) -> list[Symbol]:
-    return [node.attrs for node in ancestors([value]) if node.op == "input"]
+    return [node.attrs[0] for node in ancestors([value]) if node.op == "input"]
 
 
 def compute(outputs: Sequence[Value], symbols: Mapping[Symbol, Array]) -> list[Array]:
@@ -68,9 +68,10 @@ def compute(outputs: Sequence[Value], symbols: Mapping[Symbol, Array]) -> list[A
     with np.errstate(all="ignore"):
         for node in ancestors(outputs):
             if node.op == "input":
-                known[node] = np.asarray(symbols[node.attrs], np.float64)
+                known[node] = np.asarray(symbols[node.attrs[0]], np.float64)
             else:
-                operation = _OPERATIONS.get(node.op) or getattr(np, node.op)
-                known[node] = operation(*(known.get(arg, arg) for arg in node.args))
+                meaning = OPS[node.op].meaning
+                assert meaning
+                known[node] = meaning(*(known.get(arg, arg) for arg in node.args), *node.attrs)
     shape = np.broadcast_shapes(*(array.shape for array in symbols.values()))
     return [np.broadcast_to(known.get(output, output), shape) for output in outputs]

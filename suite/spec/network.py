@@ -1,15 +1,17 @@
-"""A network."""
+"""A model as a graph of layers. Programs, eager adapters and the reference all walk it with `forward`."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
+from typing import TypeVar
 
 from stepmark.suite.aliases import Interval, Shape
 from stepmark.suite.spec.layers import Layer
 
+INPUT = "x"
 LOSSES = ("mse", "mae", "cross_entropy")
+Tensor = TypeVar("Tensor")
 
 
 @dataclass(frozen=True)
@@ -21,21 +23,36 @@ class Distribution:
     bounds: Interval = (0.0, 0.0)
 
 
-def walk(layers: tuple[Layer, ...]) -> Iterator[Layer]:
-    """Every layer in the order that outputs are computed: a residual block follows its own layers."""
-    for layer in layers:
-        yield from walk(layer.layers)
-        yield layer
-
-
 @dataclass(frozen=True)
 class Network:
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...]  # each comes after its inputs, and the last gives the network's output
     init: Distribution
     bias_init: Distribution
 
     def __iter__(self) -> Iterator[Layer]:
-        return walk(self.layers)
+        return iter(self.layers)
+
+    @cached_property
+    def _steps(self) -> list[tuple[str, tuple[str, ...], list[str]]]:
+        """Each layer's name and inputs, and those of them that no later layer needs."""
+        last_user = {source: layer.name for layer in self for source in layer.inputs}
+        return [
+            (layer.name, layer.inputs, [name for name in set(layer.inputs) if last_user[name] == layer.name])
+            for layer in self
+        ]
+
+    def forward(
+        self, x: Tensor, layers: Mapping[str, Callable[..., Tensor]], outputs: dict[str, Tensor] | None = None
+    ) -> Tensor:
+        """`layers` computes each layer, by its name. `outputs` is filled with each "<layer>.output"."""
+        values = {INPUT: x}
+        for name, inputs, spent in self._steps:
+            x = values[name] = layers[name](*[values[source] for source in inputs])
+            if outputs is not None:
+                outputs[f"{name}.output"] = x
+            for source in spent:  # so that a framework can free what its backward pass does not need
+                del values[source]
+        return x
 
     @property
     def in_shape(self) -> Shape:
@@ -55,10 +72,11 @@ class Network:
 
     @property
     def multiplications(self) -> int:
-        """Multiplications by a weight in the forward pass of one row."""
+        """Multiplications by a weight in the forward pass of one row, without those of norm layers."""
         return sum(
-            prod(layer.out_shape) * prod(layer.parameters[f"{layer.name}.weight"][1:])
-            for layer in self.of_type("linear", "conv2d")
+            prod(layer.out_shape) * prod(layer.kind.weight(layer)[1:])
+            for layer in self
+            if layer.kind.weight and not layer.kind.normalises
         )
 
     def of_type(self, *types: str) -> list[Layer]:

@@ -45,7 +45,7 @@ def initial_weights(network: Network, random: np.random.Generator) -> Arrays:
     weights = {}
     for layer in network:
         for name, shape in (layer.parameters | layer.statistics).items():
-            if layer.type in ("linear", "conv2d"):
+            if not layer.kind.normalises:
                 outputs, inputs, *kernel = layer.parameters[f"{layer.name}.weight"]
                 initialiser = network.init if name.endswith("weight") else network.bias_init
                 values = sample(

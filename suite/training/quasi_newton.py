@@ -1,6 +1,7 @@
 """L-BFGS and self-scaled BFGS, in float64, over any backend's loss and gradient."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -110,9 +111,12 @@ class SelfScaled:
             setattr(self, name, state[name].copy() if state[name].ndim else state[name].item())
 
 
+HESSIANS: dict[str, Callable[[int], InverseHessian]] = {"lbfgs": LimitedMemory, "ssbfgs": SelfScaled}
+
+
 class QuasiNewton:
     def __init__(self, kind: str, objective: Objective, x: Array) -> None:
-        self._kind = LimitedMemory if kind == "lbfgs" else SelfScaled
+        self._kind = HESSIANS[kind]
         self._objective = objective
         self.x = x.astype(np.float64)
         self._hessian: InverseHessian = self._kind(len(x))

@@ -11,15 +11,6 @@ from stepmark.suite.spec.optimizers import Stage
 from stepmark.suite.spec.problem import Problem, generator
 
 
-def learning_rates(stage: Stage, steps: Array) -> Array:
-    match stage.schedule:
-        case "step" | "exponential":
-            return stage.lr * stage.gamma ** (steps // stage.step_size)
-        case "cosine":
-            return stage.min_lr + (stage.lr - stage.min_lr) * (1 + np.cos(np.pi * steps / stage.steps)) / 2
-    return np.full(len(steps), stage.lr)
-
-
 def update_terms(stage: Stage, plan: Plan) -> Array:
     """For each update, the size, eps and shrink of `w = shrink * w - size * m / (sqrt(v) + eps)`.
 
@@ -27,11 +18,11 @@ def update_terms(stage: Stage, plan: Plan) -> Array:
     """
     ones = np.ones(len(plan.rates))
     size, eps = plan.rates, ones * stage.eps
-    if stage.optimizer != "sgd":
+    if stage.kind.adaptive:
         count = plan.first_step + 1 + np.arange(len(ones))
         root = np.sqrt(1 - stage.betas[1] ** count)
         size, eps = size * root / (1 - stage.betas[0] ** count), eps * root
-    shrink = 1 - plan.rates * stage.weight_decay if stage.optimizer == "adamw" else ones
+    shrink = 1 - plan.rates * stage.weight_decay if stage.kind.decoupled else ones
     return np.stack([size, eps, shrink], axis=1).astype(np.float32)
 
 
@@ -60,7 +51,7 @@ class Schedule:
         return self._order(epoch)[number * self.batch : (number + 1) * self.batch]
 
     def plan(self, step: int, rows: Array | None) -> Plan:
-        return Plan(step, learning_rates(self.stage, np.array([step])), None if rows is None else rows[None])
+        return Plan(step, self.stage.learning_rates(np.array([step])), None if rows is None else rows[None])
 
     def plans(self, start: int, count: int, full_only: bool = False) -> Iterator[Plan]:
         """`full_only` leaves the short batches out, so that every timed step does the same work."""
@@ -69,7 +60,7 @@ class Schedule:
             length = min(end - start, LONGEST_PLAN)
             if per_epoch > self.full_batches:
                 length = min(length, max(self.full_batches - start % per_epoch, 1))
-            rates = learning_rates(self.stage, np.arange(start, start + length))
+            rates = self.stage.learning_rates(np.arange(start, start + length))
             yield Plan(start, rates, self._block(start, length, per_epoch) if self.stage.batch else None)
             start += length
 

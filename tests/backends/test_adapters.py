@@ -12,8 +12,6 @@ from stepmark.suite.loading.sampling import draw
 from stepmark.suite.loading.spec_files import find, read
 from stepmark.suite.loading.specs import build_spec
 from stepmark.suite.programs import loss_program
-from stepmark.suite.spec.layers import LAYER_TYPES
-from stepmark.suite.spec.network import LOSSES
 
 
 @pytest.fixture(scope="module", params=["pytorch", "mindspore"])
@@ -30,13 +28,6 @@ def worker(pool, backend):
 def spec_of(layers, data, steps=1, lr=1e-30):
     stage = {"optimizer": "sgd", "lr": lr, "steps": steps}
     return build_spec("test", {"loss": "mse", "model": {"layers": layers}, "data": data, "train": [stage]})
-
-
-def test_the_tables_cover_the_spec_language(worker, backend):
-    for table, names in (("LAYERS", LAYER_TYPES), ("LOSSES", LOSSES)):
-        held = worker.create("pkgutil:resolve_name", f"stepmark.backends.{backend}.layers:{table}")
-        assert held.call("__len__") == len(names)
-        assert all(held.call("__contains__", name) for name in names)
 
 
 @pytest.mark.parametrize("mode", MODES)

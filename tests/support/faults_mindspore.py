@@ -7,7 +7,7 @@ import numpy as np
 from faults_planting import Wrapper
 from mindspore import Parameter, Tensor, mint, nn, ops
 
-from stepmark.backends.mindspore.layers import LAYERS
+from stepmark.backends.mindspore.layers import LAYERS, NetworkCell
 from stepmark.backends.mindspore.ops import EXPORT_RULES, RULES, to_numpy
 from stepmark.suite.spec.weights import flatten, unflatten
 
@@ -31,7 +31,7 @@ def pytorchs_momentum(setup):
 
 
 def never_set_to_train(setup):
-    return patch.object(nn.SequentialCell, "set_train", lambda self, mode=True: self)
+    return patch.object(NetworkCell, "set_train", lambda self, mode=True: self)
 
 
 def batch_statistics_in_evaluation(setup):

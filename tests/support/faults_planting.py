@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 
 from stepmark.backends.session import runtime
-from stepmark.suite.graph import taylor
+from stepmark.suite.graph.ops import OPS
 from stepmark.suite.training import schedules
 
 _planted = ExitStack()
@@ -163,4 +163,4 @@ def bias_correction_stuck(setup):
 
 
 def tanh_slope(setup):
-    return patch.dict(taylor.SLOPES, tanh=lambda z, y: 1.0 - y * y * 1.001)
+    return patch.dict(OPS, tanh=replace(OPS["tanh"], derivative=lambda z, y: 1.0 - y * y * 1.001))

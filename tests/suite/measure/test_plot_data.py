@@ -109,7 +109,7 @@ def test_images_and_confusion_come_from_the_test_set():
 def test_a_table_with_many_classes_has_a_matrix_of_the_commonest_and_no_images():
     problem = draw(load_spec("mlp-fashion"), 0)
     layers = problem.spec.network.layers
-    network = replace(problem.spec.network, layers=(*layers[:-1], replace(layers[-1], out_shape=(30,))))
+    network = replace(problem.spec.network, layers=(*layers[:-1], replace(layers[-1], out=30)))
     labels = np.r_[0:30, 10:30]
     problem = replace(
         problem, spec=replace(problem.spec, network=network), test=Samples(np.eye(30)[labels], labels)
