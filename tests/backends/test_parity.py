@@ -111,9 +111,9 @@ def test_given_weights_show_a_fault_that_the_first_ones_do_not(bench, saturating
 def test_the_command_checks_at_given_weights(saturating_weights, capsys, monkeypatch):
     judged = []
 
-    def judge(pool, problem):
+    def judge(pool, problem, tell):
         judged.append(problem)
-        return Judge(pool, problem)
+        return Judge(pool, problem, tell)
 
     monkeypatch.setattr("stepmark.cli.parity_command.Judge", judge)
     options = Options(["pytorch"], ["eager"], ["cpu"], threads=1)

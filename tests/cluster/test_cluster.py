@@ -150,7 +150,8 @@ def test_a_group_that_fails_is_given_up_unless_another_machine_can_take_it(bench
     cluster.add("one", STEPMARK_CACHE_DIR=str(bench.folder / "line.toml"))
     cluster.wait()
     (cell,) = bench.run("out", cluster=cluster.address, modes=["eager"])
-    assert cell.status == "failed" and "failed 3 times, last on one: FileExistsError" in cell.reason
+    assert cell.status == "failed" and "failed 3 times, last on one: " in cell.reason
+    assert "the cache can't be written to" in cell.reason
     cluster.add("two")
     cluster.wait()
     cells = bench.run("out", cluster=cluster.address, modes=["eager"], seeds=2, resume=True)

@@ -15,7 +15,7 @@ EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.toml"))
 
 
 def compiled_run(source, out):
-    options = Options(modes=("compiled",), devices=("cpu",), threads=1, out=out, inference=False)
+    options = Options(modes=("compiled",), devices=("cpu",), threads=1, out=out, inference=False, processes=1)
     cells = run([load_spec(source)], options).cells
     for cell in cells:
         assert cell.status == "ok", cell.reason
