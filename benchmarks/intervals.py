@@ -19,9 +19,14 @@ from stepmark.runner import run
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import MODES
 from stepmark.suite.loading.specs import load_specs
-from stepmark.suite.stats.ratios import paired_ratios, stated_ratio
+from stepmark.suite.stats.ratios import Turns, shared_rounds, stated_ratio
 
 SLOWED = 8
+
+
+def slowed(rounds: list[Turns], place: int) -> list[Turns]:
+    first, second = rounds[place]
+    return [*rounds[:place], ([SLOWED * seconds for seconds in first], second), *rounds[place + 1 :]]
 
 
 def main() -> None:
@@ -39,16 +44,15 @@ def main() -> None:
         cells = run(load_specs(given.models), replace(options, out=given.folder / str(count))).cells
         for mindspore in (cell for cell in cells if cell.backend == "mindspore"):
             pytorch = next(c for c in cells if (c.model, c.mode) == (mindspore.model, mindspore.mode))
-            samples[mindspore.mode, mindspore.model].append(paired_ratios(mindspore, pytorch))
+            samples[mindspore.mode, mindspore.model].append(shared_rounds(mindspore, pytorch))
     rows = []
     for (mode, model), runs in sorted(samples.items()):
-        pooled = stated_ratio([ratio for ratios in runs for ratio in ratios]).ratio
+        pooled = stated_ratio([turns for rounds in runs for turns in rounds]).ratio
         stated = list(map(stated_ratio, runs))
-        # Each round in turn is slowed, and held to the interval that the run gave without that.
         robust = [
-            own.low <= stated_ratio([*ratios[:at], SLOWED * ratios[at], *ratios[at + 1 :]]).ratio <= own.high
-            for ratios, own in zip(runs, stated, strict=True)
-            for at in range(len(ratios))
+            own.low <= stated_ratio(slowed(rounds, place)).ratio <= own.high
+            for rounds, own in zip(runs, stated, strict=True)
+            for place in range(len(rounds))
         ]
         held = sum(each.low <= pooled <= each.high for each in stated)
         width = median(sqrt(each.high / each.low) - 1 for each in stated)

@@ -21,7 +21,7 @@ from stepmark.backends.registry import BUILT_IN
 from stepmark.reports.text import number, times
 from stepmark.suite.adapter import DEVICES, Setup
 from stepmark.suite.spec.problem import Problem
-from stepmark.suite.stats.ratios import FEWEST_PAIRS, stated_ratio
+from stepmark.suite.stats.ratios import FEWEST_PAIRS, Turns, stated_ratio
 
 HERE = Path(__file__).resolve().parent
 TURN_SECONDS = 0.05
@@ -119,8 +119,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print(flush=True)
 
 
-def _verdict(means: np.ndarray) -> list[str]:
-    if not (ratio := stated_ratio(means[:, 0] / means[:, 1])):
+def _verdict(rounds: Sequence[Turns]) -> list[str]:
+    if not (ratio := stated_ratio(rounds)):
         return [f"not measured: needs --rounds {FEWEST_PAIRS}", "", ""]
     return [
         f"{ratio.ratio:.3f} ({ratio.low:.3f} to {ratio.high:.3f})",
@@ -135,13 +135,13 @@ def print_comparisons(title: str, names: tuple[str, str], comparisons: Sequence[
             one.problem.spec.name,
             " and ".join(dict.fromkeys(str(side.setup.threads) for side in one.sides)),
             *map(number, 1e3 * np.exp(np.log(one.means).mean(axis=0))),
-            *_verdict(one.means),
+            *_verdict(one.rounds),
         ]
         for one in comparisons
     ]
     if len(comparisons) > 1:
         by_round = np.exp(np.log([one.means for one in comparisons]).mean(axis=0))
-        rows.append(["geometric mean", "", "", "", *_verdict(by_round)])
+        rows.append(["geometric mean", "", "", "", *_verdict([([a], [b]) for a, b in by_round])])
     print(f"## {title}\n")
     headings = [f"{name}, ms a step" for name in names]
     print_table(["Model", "Threads", *headings, "Time ratio (95% interval)", "Speed-up", "Verdict"], rows)

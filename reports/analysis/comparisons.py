@@ -8,7 +8,7 @@ from math import ceil
 from stepmark.reports.analysis.workloads import SeedGroup, Workload, grouped, workloads_of
 from stepmark.reports.text import counted, interval, listed, times
 from stepmark.suite.records.results import BackendRatio, Results
-from stepmark.suite.stats.ratios import FEWEST_PAIRS, Estimate, paired_ratios, stated_ratio
+from stepmark.suite.stats.ratios import FEWEST_PAIRS, Estimate, shared_rounds, stated_ratio
 
 RANKED_MODE = "compiled"
 
@@ -30,14 +30,14 @@ def compare(first: SeedGroup, second: SeedGroup) -> Comparison:
         return Comparison(first, second, None, "; ".join(dict.fromkeys(obstacles)))
     by_seed = {cell.seed: cell for cell in second.timed}
     pairs = [(cell, by_seed[cell.seed]) for cell in first.timed if cell.seed in by_seed]
-    ratios = [ratio for pair in pairs for ratio in paired_ratios(*pair)]
-    if not ratios:
+    rounds = [turns for pair in pairs for turns in shared_rounds(*pair)]
+    if not rounds:
         return Comparison(first, second, None, "not measured: these cells did not take turns")
-    if (ratio := stated_ratio(ratios)) is None:
-        remark = f"not measured: {counted(len(ratios), 'round')} of turns, and a ratio needs {FEWEST_PAIRS}"
+    if (ratio := stated_ratio(rounds)) is None:
+        remark = f"not measured: {counted(len(rounds), 'round')} of turns, and a ratio needs {FEWEST_PAIRS}"
         return Comparison(first, second, None, remark)
     remark = "parity unchecked" if "unchecked" in (first.parity, second.parity) else ""
-    return Comparison(first, second, ratio, remark, len(ratios))
+    return Comparison(first, second, ratio, remark, len(rounds))
 
 
 def backend_ratios(results: Results) -> list[BackendRatio]:

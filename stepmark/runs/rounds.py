@@ -21,7 +21,7 @@ from stepmark.suite.adapter import Setup
 from stepmark.suite.loading.sampling import draw
 from stepmark.suite.records.results import Cell
 from stepmark.suite.spec import Spec
-from stepmark.suite.stats.ratios import FEWEST_PAIRS, paired_ratios, stated_ratio
+from stepmark.suite.stats.ratios import FEWEST_PAIRS, sampled_ratio, shared_rounds
 
 FEWEST_TURNS, MOST_TURNS = 2, 6
 SECONDS_OF_TURNS = 0.4  # for the slowest cell, where its steps are too long for MOST_TURNS to fit
@@ -57,7 +57,7 @@ def needs_round(cells: Sequence[Cell], options: Options, may_narrow: bool) -> bo
     if shared < ceil(FEWEST_PAIRS / options.seeds):
         return True
     compared = ((a, b) for a, b in combinations(cells, 2) if a.mode == b.mode or a.backend == b.backend)
-    estimates = filter(None, (stated_ratio(paired_ratios(*pair)) for pair in compared))
+    estimates = filter(None, (sampled_ratio(shared_rounds(*pair)) for pair in compared))
     return may_narrow and shared < MOST_ROUNDS and any(each.high > WIDE * each.ratio for each in estimates)
 
 

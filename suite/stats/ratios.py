@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from math import exp, sqrt
+from math import exp, log, sqrt
 from statistics import fmean
 from typing import TypeVar
 
@@ -24,6 +24,8 @@ FEWEST_PAIRS = 5
 # A few pairs can agree closely by chance, so their standard deviation is taken to be at least this.
 LEAST_SCATTER = 0.004
 Item = TypeVar("Item")
+# One round: the seconds that a step took in each turn, on the first side and on the second.
+Turns = tuple[Sequence[float], Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -72,14 +74,30 @@ def without_extremes(items: Sequence[Item], seconds: Callable[[Item], float]) ->
     return sorted(items, key=seconds)[_trimmed(len(items)) : len(items) - _trimmed(len(items))]
 
 
-def stated_ratio(ratios: Sequence[float]) -> Estimate | None:
-    """With a 95% interval, or None where there are too few pairs to measure one."""
-    if len(ratios) < FEWEST_PAIRS:
+def _ratio(turns: Turns) -> float:
+    return fmean(turns[0]) / fmean(turns[1])
+
+
+def sampled_ratio(rounds: Sequence[Turns]) -> Estimate | None:
+    """With the 95% interval that more rounds would narrow. None where there are too few to measure one."""
+    if len(rounds) < FEWEST_PAIRS:
         return None
-    return estimate_ratio(ratios, _trimmed(len(ratios)), 0.025, 0.025)
+    return estimate_ratio(list(map(_ratio, rounds)), _trimmed(len(rounds)), 0.025, 0.025)
 
 
-def paired_ratios(first: Cell, second: Cell) -> list[float]:
-    """The first's step time over the second's, for each round in which both took turns."""
-    others = {each.id: fmean(each.step_seconds) for each in second.rounds}
-    return [fmean(each.step_seconds) / others[each.id] for each in first.rounds if each.id in others]
+def stated_ratio(rounds: Sequence[Turns]) -> Estimate | None:
+    """The sampled ratio, with an interval no narrower than the standard deviation of single turns' ratios.
+
+    A shared machine does not slow two frameworks alike, and what moves their ratio from one turn to the next
+    can also stay for a whole run. Its rounds then agree with each other, and not with the next run's.
+    """
+    if (sampled := sampled_ratio(rounds)) is None:
+        return None
+    turns = np.concatenate([np.divide(*each) for each in without_extremes(rounds, _ratio)])
+    margin = max(log(sampled.high / sampled.ratio), float(np.log(turns).std(ddof=1)))
+    return Estimate.around(log(sampled.ratio), margin, margin)
+
+
+def shared_rounds(first: Cell, second: Cell) -> list[Turns]:
+    others = {each.id: each.step_seconds for each in second.rounds}
+    return [(each.step_seconds, others[each.id]) for each in first.rounds if each.id in others]

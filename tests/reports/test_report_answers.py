@@ -27,6 +27,10 @@ def verdicts(*cells):
     return [ranking.verdict for ranking in rankings(grouped(*cells))]
 
 
+def of_ratios(ratios):
+    return stated_ratio([([ratio], [1.0]) for ratio in ratios])
+
+
 def column(table, name):
     return [str(entry) for entry in table[name]]
 
@@ -37,16 +41,21 @@ def column(table, name):
 def test_intervals_cover_the_true_ratio_when_processes_differ(rounds, spread, strays):
     random, shape = np.random.default_rng(rounds), (2, 1000, rounds)
     first, second = random.lognormal(0, spread, shape) * np.where(random.random(shape) < strays, 8, 1)
-    covered = np.mean([ratio.low <= 1.5 <= ratio.high for ratio in map(stated_ratio, 1.5 * first / second)])
+    covered = np.mean([ratio.low <= 1.5 <= ratio.high for ratio in map(of_ratios, 1.5 * first / second)])
     assert 0.93 <= covered <= 0.99
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.lists(st.floats(1e-3, 1e3), min_size=5, max_size=20))
 def test_swapping_the_sides_inverts_the_interval(ratios):
-    found, swapped = stated_ratio(ratios), stated_ratio([1 / each for each in ratios]).inverse
+    found, swapped = of_ratios(ratios), of_ratios([1 / each for each in ratios]).inverse
     assert found.low <= found.ratio <= found.high
     assert (swapped.low, swapped.high) == pytest.approx((found.low, found.high))
+
+
+def test_rounds_that_agree_give_no_interval_narrower_than_their_turns_scatter():
+    found = stated_ratio([([2 * 1.1, 2 / 1.1] * 3, [1.0] * 6)] * 5)
+    assert found.high / found.ratio == pytest.approx(1.1, abs=0.005)
 
 
 def in_rounds(backend, steps):

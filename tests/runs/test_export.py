@@ -104,6 +104,7 @@ def test_weights_trained_under_one_framework_export_under_the_other(tmp_path):
         "--mode=compiled",
         "--device=cpu",
         "--seeds=2",
+        "--processes=1",
         "--shard=2/2",
         "--out=run",
     )
