@@ -65,12 +65,12 @@ def estimate_ratio(ratios: Sequence[float], trimmed: int, risk_below: float, ris
 
 
 def _trimmed(count: int) -> int:
-    """The nearest whole number to a fifth."""
-    return round(count / 5)
+    """About a quarter: one of three to six, two of seven to ten."""
+    return (count + 1) // 4
 
 
 def without_extremes(items: Sequence[Item], seconds: Callable[[Item], float]) -> list[Item]:
-    """Less the fastest and the slowest fifth."""
+    """Less the fastest and the slowest quarter."""
     return sorted(items, key=seconds)[_trimmed(len(items)) : len(items) - _trimmed(len(items))]
 
 
@@ -93,7 +93,7 @@ def stated_ratio(rounds: Sequence[Turns]) -> Estimate | None:
     """
     if (sampled := sampled_ratio(rounds)) is None:
         return None
-    turns = np.concatenate([np.divide(*each) for each in without_extremes(rounds, _ratio)])
+    turns = [a / b for each in without_extremes(rounds, _ratio) for a, b in zip(*each, strict=False)]
     margin = max(log(sampled.high / sampled.ratio), float(np.log(turns).std(ddof=1)))
     return Estimate.around(log(sampled.ratio), margin, margin)
 
