@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from stepmark.reports import text
 
 _ENVIRONMENT = Environment(
-    loader=PackageLoader("stepmark.reports"),
+    loader=PackageLoader("stepmark.reports.render"),
     autoescape=True,
     extensions=["jinja2.ext.do"],
     undefined=StrictUndefined,
@@ -18,5 +18,5 @@ _ENVIRONMENT.filters.update(number=text.number, duration=text.duration, size=tex
 
 
 def render(template: str, **values: Any) -> str:
-    """Fills a file of reports/templates. Write the page as UTF-8."""
+    """Fills a file of templates/. Write the page as UTF-8."""
     return text.printable(_ENVIRONMENT.get_template(template).render(**values))
