@@ -1,4 +1,9 @@
-"""The examples, whole: trained under both frameworks to their targets, checked and exported."""
+"""The examples and the default models, whole: trained under both frameworks to their targets and exported.
+
+Each class makes one run, whose models share the workers that check and export. They are two classes so that
+`--dist loadscope` can run them side by side. It starts the classes with the most tests first, so a test for
+each cell also keeps these long runs from coming last.
+"""
 
 from pathlib import Path
 
@@ -9,33 +14,64 @@ from safetensors.numpy import load_file
 from stepmark.runner import run
 from stepmark.runs.selection import exit_code
 from stepmark.settings.options import Options
-from stepmark.suite.loading.specs import load_spec
+from stepmark.suite.loading.specs import load_specs
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.toml"))
+ROOT = Path(__file__).parents[2]
+EXAMPLES = {path.stem: str(path) for path in sorted(ROOT.glob("examples/*.toml"))}
+DEFAULT_MODELS = (ROOT / "suite/models/default.txt").read_text().split()
+BACKENDS = ("pytorch", "mindspore")
 
 
-def compiled_run(source, out):
-    options = Options(modes=("compiled",), devices=("cpu",), threads=1, out=out, inference=False, processes=1)
-    cells = run([load_spec(source)], options).cells
-    for cell in cells:
+@pytest.fixture(scope="class")
+def options(tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    return Options(modes=("compiled",), devices=("cpu",), threads=1, out=out, inference=False, processes=1)
+
+
+@pytest.fixture(scope="class")
+def cells(request, options):
+    results = run(load_specs(request.cls.sources), options)
+    return {(cell.model, cell.backend): cell for cell in results.cells}
+
+
+class WholeRun:
+    @pytest.mark.parametrize("backend", BACKENDS)
+    def test_meets_its_target(self, cells, model, backend):
+        cell = cells[model, backend]
         assert cell.status == "ok", cell.reason
-        assert cell.parity.status == "ok", cell.parity.reason
         assert cell.target_met, cell.metrics
+        assert 0 < cell.seconds_to_target <= cell.train_seconds
+
+    @pytest.mark.parametrize("backend", BACKENDS)
+    def test_holds_parity_and_is_exported(self, cells, options, model, backend):
+        cell = cells[model, backend]
+        assert cell.parity.status == "ok", cell.parity.reason
         assert cell.onnx.status == "ok", cell.onnx.reason
-    assert [cell.backend for cell in cells] == ["pytorch", "mindspore"] and exit_code(cells, options) == 0
-    return cells
+        assert exit_code([cell], options) == 0
+
+    def test_starts_from_the_same_loss_under_both(self, cells, model):
+        first, second = (cells[model, backend].first_losses[0] for backend in BACKENDS)
+        assert first == pytest.approx(second, rel=1e-5)
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-def test_example_meets_its_target(path, tmp_path):
-    first, second = compiled_run(path, tmp_path)
-    assert first.first_losses[0] == pytest.approx(second.first_losses[0], rel=1e-5)
-    assert 0 < first.seconds_to_target <= first.train_seconds
+class TestExamples(WholeRun):
+    sources = tuple(EXAMPLES.values())
+
+    @pytest.fixture(params=EXAMPLES)
+    def model(self, request):
+        return request.param
 
 
-def test_linear_plane_recovers_its_coefficients(tmp_path):
-    for cell in compiled_run("linear-plane", tmp_path):
-        weights = load_file(tmp_path / cell.weights)
+class TestDefaultModels(WholeRun):
+    sources = ()  # as `stepmark run` with no spec
+
+    @pytest.fixture(params=DEFAULT_MODELS)
+    def model(self, request):
+        return request.param
+
+    @pytest.mark.parametrize("backend", BACKENDS)
+    def test_linear_plane_recovers_its_coefficients(self, cells, options, backend):
+        weights = load_file(options.out / cells["linear-plane", backend].weights)
         np.testing.assert_allclose(
             [*weights["layer1.weight"][0], *weights["layer1.bias"]], [2, -3.4, 4.2], atol=0.01
         )
