@@ -98,7 +98,4 @@ class NetworkCell(nn.Cell):
         return self.network.forward(x, self.layers)
 
     def outputs(self, x: Tensor) -> dict[str, Tensor]:
-        """Every layer's output."""
-        outputs: dict[str, Tensor] = {}
-        self.network.forward(x, self.layers, outputs)
-        return outputs
+        return self.network.outputs(x, self.layers)

@@ -95,7 +95,4 @@ class NetworkModule(nn.Module):
         return self.network.forward(x, self.layers)
 
     def outputs(self, x: Tensor) -> dict[str, Tensor]:
-        """Every layer's output."""
-        outputs: dict[str, Tensor] = {}
-        self.network.forward(x, self.layers, outputs)
-        return outputs
+        return self.network.outputs(x, self.layers)

@@ -54,6 +54,12 @@ class Network:
                 del values[source]
         return x
 
+    def outputs(self, x: Tensor, layers: Mapping[str, Callable[..., Tensor]]) -> dict[str, Tensor]:
+        """Every layer's output."""
+        outputs: dict[str, Tensor] = {}
+        self.forward(x, layers, outputs)
+        return outputs
+
     @property
     def in_shape(self) -> Shape:
         return self.layers[0].in_shape

@@ -33,18 +33,12 @@ class Scorer:
     def predict(self, x: Array) -> Array:
         """What the exported file should compute. Scaling and transforms are applied apart from its graph."""
         problem = self._problem
-        scaled = problem.input_scaling.apply(x) if problem.input_scaling else x
-        y = in_chunks(self._adapter.predict, scaled.astype(np.float32), problem.spec.network).astype(
-            np.float64
-        )
+        scaled = problem.scaled(x).astype(np.float32)
+        y = in_chunks(self._adapter.predict, scaled, problem.spec.network).astype(np.float64)
         if equation := problem.spec.equation:
             values = solution(equation, list(x.astype(np.float64).T), list(y.T), np)
             return np.stack([values[name] for name in equation.unknowns], axis=1)
-        return (
-            y * problem.output_scaling.deviation + problem.output_scaling.mean
-            if problem.output_scaling
-            else y
-        )
+        return problem.output_scaling.undo(y) if problem.output_scaling else y
 
     def residuals(self, weights: Arrays, points: Array) -> Array:
         """One column for each of the equation's residuals."""
