@@ -5,12 +5,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from stepmark.backends.process.worker import PACKAGE, Remote, Worker
+from stepmark.backends.process.worker import PACKAGE, Worker
 from stepmark.backends.registry import backend
 from stepmark.suite.adapter import Setup
 from stepmark.suite.records.machine import usable_cores
 from stepmark.suite.spec import Spec
-from stepmark.suite.spec.problem import Problem
 
 
 def choose_threads(spec: Spec, backend_name: str, mode: str, requested: int | None) -> int:
@@ -38,7 +37,3 @@ def start_worker(
     package: Path = PACKAGE,
 ) -> Worker:
     return Worker(python, worker_environment(setup) | dict(environment or {}), log, package=package)
-
-
-def open_session(worker: Worker, problem: Problem, setup: Setup, timeout: float | None = None) -> Remote:
-    return worker.create("stepmark.backends.session:Session", problem, setup, timeout=timeout)

@@ -63,7 +63,6 @@ BUILT_IN = {
     ),
 }
 REFERENCE_BACKEND = "pytorch"
-REFERENCE = "stepmark.backends.reference.trajectory"
 
 
 @cache

@@ -2,15 +2,17 @@
 
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Concatenate
 
 import numpy as np
 
+from stepmark.backends.process.calls import P, R
 from stepmark.backends.process.serving import emit
 from stepmark.backends.registry import backend
 from stepmark.suite import timing
@@ -21,7 +23,7 @@ from stepmark.suite.measure import parity
 from stepmark.suite.measure.inference import time_forward_pass
 from stepmark.suite.measure.plot_data import picture
 from stepmark.suite.records import machine
-from stepmark.suite.records.results import Check, Choices, Inference, Progress
+from stepmark.suite.records.results import Choices, Inference, Progress
 from stepmark.suite.spec.problem import Problem
 from stepmark.suite.training.loop import Trained, Training, check_finite
 from stepmark.suite.training.scoring import Scorer
@@ -117,10 +119,15 @@ class Session:
         check_finite(losses, 0)
         return [float(loss) for loss in losses]
 
-    def examine(self, method: str, *arguments: Any) -> list[Check]:
-        """Calls a method of `parity.Examiner`."""
+    def examine(
+        self,
+        method: Callable[Concatenate[parity.Examiner, P], R],
+        /,
+        *arguments: P.args,
+        **keywords: P.kwargs,
+    ) -> R:
         self._timed = None
-        return getattr(self._examiner, method)(*arguments)
+        return method(self._examiner, *arguments, **keywords)
 
     def train(self, checkpoint: Path | None = None, checkpoint_every: int | None = None) -> Trained:
         def report(point: Progress | None) -> None:

@@ -17,7 +17,8 @@ from tempfile import TemporaryDirectory
 
 from turns import Side, positive, print_table
 
-from stepmark.backends.launch import open_session
+from stepmark.backends.process.calls import ByName
+from stepmark.backends.session import Session, start
 from stepmark.reports.text import number
 from stepmark.suite.adapter import Setup
 from stepmark.suite.loading.sampling import draw
@@ -57,7 +58,7 @@ def burgers(seed: int, full: bool, most_steps: int | None) -> Problem:
 def run_deepxde(problem: Problem, most_steps: int | None) -> Trial:
     variables = (("DDE_BACKEND", "pytorch"), ("CUDA_VISIBLE_DEVICES", ""))
     with Side(replace(PYTORCH, mode="eager"), variables=variables).start() as worker:
-        found = worker.call("burgers_deepxde:train", problem.seed, problem.test, TARGET, most_steps)
+        found = worker.call(ByName("burgers_deepxde:train"), problem.seed, problem.test, TARGET, most_steps)
     return Trial("deepxde", problem.seed, most_steps, **found)
 
 
@@ -67,8 +68,8 @@ def run_stepmark(side: str, problem: Problem, most_steps: int | None) -> Trial:
         # Inductor keeps its precompiled headers in the temporary folder, apart from its cache.
         cold = dict.fromkeys(("STEPMARK_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), empty)
         with Side(setup, variables=tuple(cold.items()) if side == "cold" else ()).start() as worker:
-            trained = open_session(worker, problem, setup).call("train")
-            versions, _ = worker.call("stepmark.backends.session:start", setup)
+            trained = worker.create(Session, problem, setup).call(Session.train)
+            versions, _ = worker.call(start, setup)
     record, error = trained.record, trained.metrics["relative_l2"]
     return Trial(
         side,

@@ -8,11 +8,12 @@ from statistics import fmean
 
 from turns import HERE, Comparison, Side, cell, measure, parser, print_comparisons, print_table, save
 
-from stepmark.backends.launch import open_session
+from stepmark.backends.session import Session, start
 from stepmark.reports.text import number
 from stepmark.suite.loading.sampling import draw
 from stepmark.suite.loading.spec_files import read
 from stepmark.suite.loading.specs import build_spec, load_spec
+from stepmark.suite.records.machine import peak_memory
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.problem import Problem
 
@@ -45,15 +46,15 @@ class Cost:
 def cost(problem: Problem, side: Side) -> Cost:
     """In a worker of its own, since a process keeps the memory of earlier models."""
     with side.start() as worker:
-        worker.call("stepmark.backends.session:start", side.setup)
-        idle = worker.call("stepmark.suite.records.machine:peak_memory")
-        session = open_session(worker, problem, side.setup)
-        session.call("warm_up")
-        session.call("reset_peak_memory")
-        seconds = fmean(session.call("step_times")[0])
-        if on_device := session.call("peak_device_memory"):
+        worker.call(start, side.setup)
+        idle = worker.call(peak_memory)
+        session = worker.create(Session, problem, side.setup)
+        session.call(Session.warm_up)
+        session.call(Session.reset_peak_memory)
+        seconds = fmean(session.call(Session.step_times)[0])
+        if on_device := session.call(Session.peak_device_memory):
             return Cost(problem.spec.rows_per_step(), seconds, on_device, 0)
-        return Cost(problem.spec.rows_per_step(), seconds, session.call("peak_memory"), idle)
+        return Cost(problem.spec.rows_per_step(), seconds, session.call(Session.peak_memory), idle)
 
 
 def growth(problem: Problem, backend: str, device: str) -> list[Cost]:

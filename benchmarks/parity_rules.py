@@ -13,8 +13,9 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from faults import CONTROLS, FAULTS, Bench, problem_of
 
+from stepmark.backends.session import Session
 from stepmark.suite.aliases import Array
-from stepmark.suite.measure.parity import latest
+from stepmark.suite.measure.parity import Examiner, latest
 from stepmark.suite.records.results import Parity
 
 RULES = ("Outputs within 1e-4", "Cosine above 0.99")
@@ -35,9 +36,10 @@ def alarms(bench: Bench, cell: str, model: str, planter: str | None) -> tuple[li
     problem = problem_of(model)
     judge = bench.judge(problem)
     first, last = judge.reference.updates[0], latest(judge.reference.updates)
-    with bench.session(cell, problem, planter) as (call, setup):
-        verdict = judge.judge(call, setup, call("first_losses"))
-        found = call("examine", "probed", first) | call("examine", "predicted", last)
+    with bench.session(cell, problem, planter) as (session, setup):
+        verdict = judge.judge(session, setup, session.call(Session.first_losses))
+        found = session.call(Session.examine, Examiner.probed, first)
+        found |= session.call(Session.examine, Examiner.predicted, last)
     probes = judge.probes(first)
     wanted = probes.values | judge.reference.prediction.values
     outputs = [f"{problem.spec.network.layers[-1].name}.output", "prediction"]

@@ -18,9 +18,9 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from faults import MODELS
 
-from stepmark.backends.launch import open_session
 from stepmark.backends.process.worker import Worker, WorkerError
 from stepmark.backends.registry import BUILT_IN
+from stepmark.backends.session import Session
 from stepmark.runs.parity_judge import Judge
 from stepmark.runs.pool import WorkerPool
 from stepmark.settings.options import Options
@@ -41,8 +41,8 @@ Outcome = dict[str, Any]
 
 def check(worker: Worker, problem: Problem, setup: Setup, judge: Judge) -> Outcome:
     try:
-        call = open_session(worker, problem, setup).call
-        found = judge.judge(call, setup, call("first_losses"), thorough=True)
+        session = worker.create(Session, problem, setup)
+        found = judge.judge(session, setup, session.call(Session.first_losses), thorough=True)
     except (WorkerError, Unsupported, Diverged) as error:
         return {"status": "not run", "reason": str(error)}
     outcome = {"status": found.status, "reason": found.reason}

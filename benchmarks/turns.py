@@ -14,10 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from stepmark.backends.launch import choose_threads, open_session, start_worker
+from stepmark.backends.launch import choose_threads, start_worker
 from stepmark.backends.process import scheduler
-from stepmark.backends.process.worker import Remote, Worker
+from stepmark.backends.process.calls import ByName, Remote
+from stepmark.backends.process.worker import Worker
 from stepmark.backends.registry import BUILT_IN
+from stepmark.backends.session import Session
+from stepmark.gate.pairs.players import Timed
 from stepmark.reports.text import number, times
 from stepmark.suite.adapter import DEVICES, Setup
 from stepmark.suite.spec.problem import Problem
@@ -40,15 +43,15 @@ class Side:
     def start(self) -> Worker:
         return start_worker(self.setup, environment={"PYTHONPATH": str(HERE), **dict(self.variables)})
 
-    def open(self, worker: Worker, problem: Problem) -> Remote:
+    def open(self, worker: Worker, problem: Problem) -> Remote[Timed]:
         """Something with `time_steps`, compiled and ready."""
-        scheduler.thaw(worker.pid)
-        scheduler.make_freezable(worker)
+        stopped = scheduler.KeptStopped(worker)
+        scheduler.make_freezable(stopped)
         if self.handwritten:
-            trainer = worker.create(f"handwritten_{self.setup.backend}:Loop", problem, self.setup)
+            trainer = stopped.create(ByName(f"handwritten_{self.setup.backend}:Loop"), problem, self.setup)
         else:
-            trainer = open_session(worker, problem, self.setup)
-            trainer.call("warm_up")
+            trainer = stopped.create(Session, problem, self.setup)
+            trainer.call(Session.warm_up)
         time_steps(trainer, 1)
         return trainer
 
@@ -71,12 +74,11 @@ class Comparison:
         return np.array([[np.mean(turns) for turns in pair] for pair in self.rounds])
 
 
-def time_steps(trainer: Remote, count: int) -> float:
-    with scheduler.awake(trainer.worker):
-        return trainer.call("time_steps", count)
+def time_steps(trainer: Remote[Timed], count: int) -> float:
+    return trainer.call(Timed.time_steps, count)
 
 
-def steps_in_a_turn(trainer: Remote) -> int:
+def steps_in_a_turn(trainer: Remote[Timed]) -> int:
     """Also warms up. A power of two, so that steps unrolled into one call divide it."""
     count = 1
     while (seconds := time_steps(trainer, count)) < TURN_SECONDS / 1.5 or (
@@ -86,7 +88,7 @@ def steps_in_a_turn(trainer: Remote) -> int:
     return count
 
 
-def take_turns(trainers: Sequence[Remote], seconds: float) -> tuple[list[float], list[float]]:
+def take_turns(trainers: Sequence[Remote[Timed]], seconds: float) -> tuple[list[float], list[float]]:
     counts = [steps_in_a_turn(trainer) for trainer in trainers]
     blocks: tuple[list[float], list[float]] = ([], [])
     end = time.perf_counter() + seconds

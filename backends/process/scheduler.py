@@ -11,19 +11,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from stepmark.backends.process.calls import Caller, Request
+from stepmark.backends.process.serving import wake_when_orphaned
 from stepmark.backends.process.worker import Worker
 
 _LINUX = sys.platform == "linux"
-_PR_SET_PDEATHSIG = 1
 _STOPPING_SECONDS = 0.05
 _CHILDREN_FAULTS = slice(8, 9)  # cminflt, in a process's stat file
 
 
-def make_freezable(worker: Worker, timeout: float | None = None) -> None:
+def make_freezable(worker: Caller) -> None:
     """A stopped worker can't notice that its parent was killed, unless the kernel wakes it."""
     if _LINUX:
-        worker.call("ctypes:pythonapi.prctl", _PR_SET_PDEATHSIG, int(signal.SIGCONT), timeout=timeout)
+        worker.call(wake_when_orphaned)
 
 
 def freeze(pid: int) -> None:
@@ -42,16 +44,20 @@ def freeze(pid: int) -> None:
                 time.sleep(1e-5)
 
 
-@contextmanager
-def awake(worker: Worker) -> Iterator[None]:
-    """For a worker that is otherwise kept stopped, since idle thread pools spin and would slow others."""
-    if worker.alive:
-        thaw(worker.pid)
-    try:
-        yield
-    finally:
-        if worker.alive:
-            freeze(worker.pid)
+class KeptStopped(Caller):
+    """A worker that is awake only during calls, since idle thread pools spin and would slow others."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def send(self, request: Request) -> Any:
+        if self._worker.alive:
+            thaw(self._worker.pid)
+        try:
+            return self._worker.send(request)
+        finally:
+            if self._worker.alive:
+                freeze(self._worker.pid)
 
 
 def thaw(pid: int) -> None:

@@ -17,6 +17,7 @@ from stepmark.backends.process import wire
 from stepmark.suite.errors import Diverged, InputError, NotInstalled, Unsupported
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PR_SET_PDEATHSIG = 1
 _replies: IO[bytes] | None = None
 _objects: list[Any] = []  # those that the parent has made here, by handle
 
@@ -29,6 +30,13 @@ def emit(event: Any) -> None:
 
 def release(handle: int) -> None:
     _objects[handle] = None
+
+
+def wake_when_orphaned() -> None:
+    """Asks Linux to let this process go on, should it be stopped when its parent ends."""
+    import ctypes
+
+    ctypes.pythonapi.prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
 
 
 def _leave() -> None:
@@ -77,9 +85,10 @@ def serve() -> None:
     requests: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_read_requests, args=(incoming, requests), daemon=True).start()
     while True:
-        handle, name, arguments, keep = requests.get()
+        handle, name, arguments, keywords, keep = requests.get()
         try:
-            result = (resolve_name(name) if handle is None else getattr(_objects[handle], name))(*arguments)
+            function = resolve_name(name) if handle is None else getattr(_objects[handle], name)
+            result = function(*arguments, **keywords)
             if keep:
                 _objects.append(result)
                 result = len(_objects) - 1

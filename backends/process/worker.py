@@ -8,15 +8,15 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import stepmark
 from stepmark.backends.process import wire
+from stepmark.backends.process.calls import Caller, Request
 from stepmark.suite.errors import NotInstalled, Unsupported
 from stepmark.suite.records.results import Cause
 
@@ -45,8 +45,8 @@ def cause_of(error: Unsupported | WorkerError) -> Cause:
     return "not_installed" if isinstance(error, NotInstalled) else "unsupported"
 
 
-class Worker:
-    """Calls name a function as "module:function". InputError, Unsupported and a full disk come through.
+class Worker(Caller):
+    """InputError, Unsupported and a full disk come through its calls as they are.
 
     `package` is the folder of the stepmark that the worker runs; `environment` is added to the parent's.
     """
@@ -88,27 +88,16 @@ class Worker:
         self.kill()
         return False
 
-    def call(
-        self,
-        function: str,
-        *arguments: Any,
-        timeout: float | None = None,
-        on_event: Callable[[Any], None] | None = None,
-    ) -> Any:
-        return self._request((None, function, arguments, False), timeout, on_event)
-
-    def create(self, factory: str, *arguments: Any, timeout: float | None = None) -> Remote:
-        """Calls `factory` and keeps what it returns in the worker."""
-        return Remote(self, self._request((None, factory, arguments, True), timeout, None))
-
-    def _request(self, request: Any, timeout: float | None, on_event: Callable[[Any], None] | None) -> Any:
+    def send(self, request: Request) -> Any:
         if self._fatal:
             raise self._fatal
-        with self._alarm(timeout):
-            kind, value = self._exchange(request)
+        with self._alarm(request.timeout):
+            kind, value = self._exchange(
+                (request.handle, request.name, request.arguments, request.keywords, request.keep)
+            )
             while kind == "event":
-                if on_event:
-                    on_event(value)
+                if request.on_event:
+                    request.on_event(value)
                 kind, value = self._exchange(None)
         if kind == "unreadable":
             # The rest of the stream can't be trusted.
@@ -188,23 +177,3 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-@dataclass(frozen=True)
-class Remote:
-    """An object that lives in a worker."""
-
-    worker: Worker
-    handle: int
-
-    def call(
-        self,
-        method: str,
-        *arguments: Any,
-        timeout: float | None = None,
-        on_event: Callable[[Any], None] | None = None,
-    ) -> Any:
-        return self.worker._request((self.handle, method, arguments, False), timeout, on_event)
-
-    def release(self, timeout: float | None = None) -> None:
-        self.worker.call("stepmark.backends.process.serving:release", self.handle, timeout=timeout)

@@ -32,6 +32,18 @@ from stepmark.backends.user_code.pytest_items import (
     may_ask_for_fixture,
     takes_fixture,
 )
+from stepmark.backends.user_code.pytest_messages import (
+    Agenda,
+    Collected,
+    Measured,
+    Order,
+    OutsideTest,
+    Proceed,
+    Ready,
+    Reply,
+    TakeTurn,
+    TurnTaken,
+)
 
 # Settings in a user's addopts that would turn benchmarks off, move them elsewhere, trace them or save them.
 _OVERRIDES: dict[str, Any] = {
@@ -142,11 +154,11 @@ class GatePlugin:
         """Its id from the working directory, since pytest's root may differ between the sides."""
         return label(node.path, self._cwd, self._trees) + "".join(node.nodeid.partition("::")[1:])
 
-    def _answer(self, *event: Any) -> Any:
+    def _answer(self, reply: Reply) -> Order:
         """Answers the last order, and waits for the next."""
-        if event[0] != "result":
-            emit(("loaded", self._watch.news()))
-        emit(event)
+        if not isinstance(reply, TurnTaken):
+            emit(self._watch.news())
+        emit(reply)
         return wire.receive(self._orders)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -197,16 +209,17 @@ class GatePlugin:
         }
         benchmarks = [self._name(item) for item in self._asked_for if takes_fixture(item) or is_marked(item)]
         deselected = [name for name in benchmarks if name not in items]
-        plan = self._answer("collected", list(items), deselected, self._uncollected, _versions())
-        order = self._answer("planned")
+        order = self._answer(Collected(list(items), deselected, self._uncollected, _versions()))
+        plan = order.runs if isinstance(order, Agenda) else []
+        order = self._answer(OutsideTest())
         for (test, name), (following, _) in zip(plan, [*plan[1:], ("", "")], strict=False):
-            if order != "start":
+            if order is not Proceed.START_TEST:
                 break
             item, self._trial = items[test], ItemRun(test, name)
             # A test that runs again needs its fixtures torn down first.
             nextitem = None if following == test else items.get(following)
             item.ihook.pytest_runtest_protocol(item=item, nextitem=nextitem)
-            order = self._answer(*self._trial.outcome(item))
+            order = self._answer(OutsideTest(*self._trial.outcome(item)))
         return True
 
     def serve(self, subject: Subject, rounds: int | None, repeatable: bool) -> Any:
@@ -214,12 +227,11 @@ class GatePlugin:
         subject.fixture._make_stats(subject.iterations)
         name = self._trial.add_measurement(subject.fixture)
         if self._trial.timed == self._trial.test:
-            emit(("measured", name))
-        method, steps = (
-            self._answer("ready", rounds, repeatable) if name == self._trial.timed else ("finish", 0)
-        )
-        while method != "finish":
-            method, steps = self._answer("result", getattr(subject, method)(steps))
+            emit(Measured(name))
+        if name == self._trial.timed:
+            order = self._answer(Ready(rounds, repeatable))
+            while isinstance(order, TakeTurn):
+                order = self._answer(TurnTaken(getattr(subject, order.method)(order.steps)))
         if not subject.fixture.stats.stats.data:
             subject.time_steps(rounds or 1)
         return subject.result

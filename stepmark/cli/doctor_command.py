@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stepmark.backends.launch import open_session
+from stepmark.backends import worker_only
+from stepmark.backends.process.calls import ByName
 from stepmark.backends.process.worker import WorkerError
 from stepmark.backends.registry import backend, backend_names
-from stepmark.runs.exporting import RUNNING
+from stepmark.backends.session import Session
 from stepmark.runs.pool import WorkerPool
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import DEVICES, Setup
@@ -41,12 +42,12 @@ def _backend(pool: WorkerPool, name: str, device: str) -> list[Diagnosis]:
     with pool.start(Setup(name, "eager", device, 1)) as worker:
 
         def eager() -> str:
-            facts = open_session(worker, problem, Setup(name, "eager", device, 1)).call("warm_up")
+            facts = worker.create(Session, problem, Setup(name, "eager", device, 1)).call(Session.warm_up)
             versions = ", ".join(f"{package} {version}" for package, version in facts.versions.items())
             return f"{versions}; {facts.device_name or pool.options.python(name)}"
 
         def compiled() -> str:
-            open_session(worker, problem, Setup(name, "compiled", device, 1))
+            worker.create(Session, problem, Setup(name, "compiled", device, 1))
             return "has what it needs to compile"
 
         diagnoses = [_diagnosis(f"{name} on the {device.upper()}", eager)]
@@ -58,7 +59,7 @@ def _private_calls(pool: WorkerPool, name: str) -> list[Diagnosis]:
         return []
     try:
         with pool.start(Setup(name, "compiled", "cpu", 1)) as worker:
-            faults = worker.call(function)
+            faults: dict[str, str | None] = worker.call(ByName(function))
     except (NotInstalled, InputError, WorkerError) as error:
         return [(f"{name}'s private calls", False, f"not tried: {error}")]
     return [(f"{name}: {call}", not fault, fault or "works") for call, fault in faults.items()]
@@ -68,7 +69,7 @@ def _onnx_runtime(pool: WorkerPool, device: str) -> list[Diagnosis]:
     def look() -> str:
         runner = pool.onnx_runtime(device, 1)
         try:
-            version, provider = runner.call(f"{RUNNING}:describe", runner.setup)
+            version, provider = runner.call(worker_only.running.describe, runner.setup)
         except WorkerError as error:
             raise Unsupported(f"{error}; install one of stepmark's extras, such as `{device}`") from None
         if device == "gpu" and provider.startswith("CPU"):

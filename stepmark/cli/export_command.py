@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 from rich.console import Console
 
+from stepmark.backends import session
 from stepmark.backends.process.worker import WorkerError
 from stepmark.runner import run
 from stepmark.runs import exporting, selection
@@ -48,7 +49,7 @@ def export(
     with WorkerPool(options) as pool:
         framework = pool.framework(backend)
         try:
-            framework.call("stepmark.backends.session:start", framework.setup)
+            framework.call(session.start, framework.setup)
         except Unsupported as error:
             raise InputError(f"--backend {backend}: {error}") from None
         except WorkerError as error:

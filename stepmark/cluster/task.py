@@ -60,7 +60,7 @@ def run_task(packed: bytes) -> Delivery:
     with Worker() as process:
         threading.Thread(target=end_if_cancelled, daemon=True).start()
         try:
-            return process.call(f"{__name__}:run_alone", packed, config.interpreters())
+            return process.call(run_alone, packed, config.interpreters())
         finally:
             ended.set()
 

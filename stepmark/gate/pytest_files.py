@@ -11,15 +11,29 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any
 
+from stepmark.backends import worker_only
 from stepmark.backends.process import wire
+from stepmark.backends.process.calls import Remote, Request
 from stepmark.backends.process.scheduler import make_freezable
 from stepmark.backends.process.worker import WorkerError, WorkerTimeout
+from stepmark.backends.user_code.loaded_files import Loaded
 from stepmark.backends.user_code.own_code import label
+from stepmark.backends.user_code.pytest_messages import (
+    Agenda,
+    Collected,
+    Measured,
+    Order,
+    OutsideTest,
+    Proceed,
+    Ready,
+    Reply,
+    TakeTurn,
+    TurnTaken,
+)
 from stepmark.gate.pairs.hosts import NotABenchmark, NotComparable
+from stepmark.gate.pairs.players import Player
 from stepmark.gate.pairs.sides import Side
-from stepmark.gate.pairs.turns import Player
 from stepmark.suite.errors import InputError, Unsupported
 
 _TEARDOWN_SECONDS = 60
@@ -67,7 +81,7 @@ class PytestHost:
         self._measured: list[str] = []  # what the tests that have run asked to be timed
         self._uncollected: dict[str, tuple[str, str]] = {}
         self._in_test = False
-        self._events: SimpleQueue[Any] = SimpleQueue()
+        self._events: SimpleQueue[Reply | WorkerError] = SimpleQueue()
         self._scratch = tempfile.TemporaryDirectory(prefix="stepmark-", ignore_cleanup_errors=True)
         self._pipe = Path(self._scratch.name, "orders")
         os.mkfifo(self._pipe)
@@ -88,25 +102,27 @@ class PytestHost:
         arguments += ["-k", self._files.keyword] if self._files.keyword else []
         try:
             make_freezable(self._worker)
-            code = self._worker.call(
-                "stepmark.backends.user_code.pytest_host:run",
-                *(arguments, self._pipe, self._side.trees, bool(self._files.keyword)),
-                on_event=self._on_event,
+            code = self._worker.reporting(self._on_event).call(
+                worker_only.pytest_host.run,
+                arguments,
+                self._pipe,
+                self._side.trees,
+                bool(self._files.keyword),
             )
             last_words = self._worker.log.read_text(errors="replace").split()[-60:]
             self._events.put(WorkerError(f"pytest ended with code {code}: {' '.join(last_words)}"))
         except (WorkerError, InputError, Unsupported, OSError) as error:
             self._events.put(WorkerError(error))
 
-    def _on_event(self, event: Any) -> None:
-        if event[0] == "loaded":
-            self._side.loaded.update(event[1])
-        elif event[0] == "measured":
-            self._measured.append(event[1])
+    def _on_event(self, event: Loaded | Measured | Reply) -> None:
+        if isinstance(event, Loaded):
+            self._side.loaded.update(event)
+        elif isinstance(event, Measured):
+            self._measured.append(event.name)
         else:
             self._events.put(event)
 
-    def _receive(self, timeout: float | None) -> Any:
+    def _receive(self, timeout: float | None) -> Reply:
         try:
             event = self._events.get(timeout=timeout)
         except Empty:
@@ -117,13 +133,14 @@ class PytestHost:
             raise event
         return event
 
-    def _ask(self, order: Any, timeout: float | None = None) -> Any:
+    def _ask(self, order: Order, timeout: float | None = None) -> Reply:
         """Returns what the order brought. If it ended the test, raises what that ended with, if anything."""
         wire.send(self._orders, order)
-        kind, *content = self._receive(timeout or self._files.timeout)
-        self._in_test = kind in ("ready", "result")
-        _raise_unless_passed(kind, *content[:1])
-        return content
+        reply = self._receive(timeout or self._files.timeout)
+        self._in_test = isinstance(reply, Ready | TurnTaken)
+        if isinstance(reply, OutsideTest):
+            _raise_unless_passed(reply.outcome, reply.reason)
+        return reply
 
     def collect(self) -> list[str]:
         if not self._started:
@@ -141,14 +158,16 @@ class PytestHost:
         self._running = True
         threading.Thread(target=self._run, args=(list(dict.fromkeys(paths)),), daemon=True).start()
         try:
-            _, names, deselected, self._uncollected, self.versions = self._receive(self._files.timeout)
+            collected = self._receive(self._files.timeout)
         except WorkerError as error:
             if str(error).startswith("ModuleNotFoundError: No module named 'pytest"):
                 raise InputError(f"{self._python}: install pytest and pytest-benchmark") from error
             raise
+        assert isinstance(collected, Collected)
+        self._uncollected, self.versions = collected.uncollected, collected.versions
         self._names, deselected = (
             [name for name in each if any(_within(name, node) for node in nodes)]
-            for each in (names, deselected)
+            for each in (collected.names, collected.deselected)
         )
         self._uncollected |= dict.fromkeys(deselected, ("not comparable", _DESELECTED))
 
@@ -160,7 +179,7 @@ class PytestHost:
 
     def plan(self, names: Sequence[str]) -> None:
         if self._running:
-            self._ask([(test, name) for name in names if (test := self._test_of(name))])
+            self._ask(Agenda([(test, name) for name in names if (test := self._test_of(name))]))
 
     def open(self, name: str) -> Player | None:
         if not self._test_of(name):
@@ -168,32 +187,33 @@ class PytestHost:
                 if _within(name, node):
                     _raise_unless_passed(*outcome)
             return None
-        facts = self._ask("start")
-        if not self._in_test:
+        ready = self._ask(Proceed.START_TEST)
+        if not isinstance(ready, Ready):
             return None
-        return Player(self._side.name, self._worker.pid, self, self._files.timeout, *facts)
+        subject: Remote[worker_only.pytest_host.Subject] = Remote(self._take_turn, 0)
+        return Player(self._side.name, self._worker.pid, subject, ready.rounds, ready.repeatable)
 
-    def call(self, method: str, /, *arguments: Any, timeout: float | None) -> Any:
+    def _take_turn(self, request: Request) -> object:
         with suppress(Unsupported):
-            answer = self._ask((method, *arguments), timeout)
-            if self._in_test:
-                return answer[0]
+            reply = self._ask(TakeTurn(request.name, *request.arguments))
+            if isinstance(reply, TurnTaken):
+                return reply.answer
         raise WorkerError("the test ended while it was being timed")
 
     def finish(self) -> None:
         if self._in_test:
-            self._ask(("finish", 0))
+            self._ask(Proceed.FINISH_TEST)
 
     def close(self, gently: bool = False) -> None:
         if gently and self._running:
             with suppress(WorkerError):
-                self._ask("end", _TEARDOWN_SECONDS)
+                self._ask(Proceed.END_SESSION, _TEARDOWN_SECONDS)
         self._worker.close()
         self._orders.close()
         self._scratch.cleanup()
 
 
-def _raise_unless_passed(outcome: str, reason: Any = None) -> None:
+def _raise_unless_passed(outcome: str, reason: str | None) -> None:
     if outcome == "failed":
         raise WorkerError(reason)
     if outcome == "skipped":

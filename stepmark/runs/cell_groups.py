@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from stepmark.backends import worker_only
 from stepmark.backends.launch import choose_threads
 from stepmark.backends.process.worker import WorkerError, cause_of
 from stepmark.runs import exporting
@@ -207,7 +208,7 @@ class CellGroup:
                 path = (self._folder / str(record.path)).absolute()
                 try:
                     cell.inference += runner.call(
-                        f"{exporting.RUNNING}:time_inference", path, batches, runner.setup
+                        worker_only.running.time_inference, path, batches, runner.setup
                     )
                 except (WorkerError, Unsupported) as error:
                     record.status, record.reason = "failed", f"while timing inference: {error}"

@@ -7,9 +7,10 @@ from statistics import fmean
 from time import monotonic
 from typing import Any
 
-from stepmark.backends.launch import open_session
 from stepmark.backends.process import scheduler
-from stepmark.backends.process.worker import Remote, Worker, WorkerError, WorkerTimeout
+from stepmark.backends.process.calls import Remote, Request
+from stepmark.backends.process.worker import Worker, WorkerError, WorkerTimeout
+from stepmark.backends.session import Session, start
 from stepmark.runs.folders import cell_file
 from stepmark.runs.parity_judge import Judge, Tell
 from stepmark.runs.pool import SILENCE_SECONDS, WorkerPool
@@ -29,6 +30,22 @@ def setup_of(cell: Cell, options: Options) -> Setup:
     return Setup(cell.backend, cell.mode, cell.device, cell.threads, options.tf32, cell.stock)
 
 
+class _Clocked(scheduler.KeptStopped):
+    """Only the time that the cell's own worker is busy counts against --timeout."""
+
+    def __init__(self, worker: Worker, seconds: float | None) -> None:
+        super().__init__(worker)
+        self._seconds_left = seconds
+
+    def send(self, request: Request) -> Any:
+        started = monotonic()
+        try:
+            return super().send(request._replace(timeout=self._seconds_left))
+        finally:
+            if self._seconds_left is not None:
+                self._seconds_left = max(0.0, self._seconds_left - (monotonic() - started))
+
+
 class CellRun:
     """Whatever goes wrong in a method ends up in the cell's status, and costs no other cell."""
 
@@ -40,8 +57,8 @@ class CellRun:
         if folder:
             cell.log = cell_file(cell, "logs", ".log")
         self._worker = worker or pool.start(self._setup, log=folder and folder / str(cell.log))
-        self._seconds_left = self._options.timeout
-        self._session: Remote | None = None
+        self._clocked = _Clocked(self._worker, self._options.timeout)
+        self._opened: Remote[Session] | None = None
         self._block_steps = 0
         self._blocks: list[float] = []
 
@@ -63,27 +80,18 @@ class CellRun:
         except WorkerError as error:
             cell.status, cell.reason = "failed", f"while {doing}: {error}"
 
-    def _clocked(self, function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
-        """Only the time that the cell's own worker is busy counts against --timeout."""
-        started = monotonic()
-        try:
-            with scheduler.awake(self._worker):
-                return function(*arguments, timeout=self._seconds_left, **settings)
-        finally:
-            if self._seconds_left is not None:
-                self._seconds_left = max(0.0, self._seconds_left - (monotonic() - started))
-
-    def _call(self, method: str, *arguments: Any, **settings: Any) -> Any:
-        assert self._session
-        return self._clocked(self._session.call, method, *arguments, **settings)
+    @property
+    def _session(self) -> Remote[Session]:
+        assert self._opened
+        return self._opened
 
     def start(self) -> None:
         with self._guarded("starting"):
             self.cell.versions, self.cell.device_name = self._start()
 
     def _start(self) -> tuple[dict[str, str], str | None]:
-        self._clocked(scheduler.make_freezable, self._worker)
-        return self._clocked(self._worker.call, "stepmark.backends.session:start", self._setup)
+        scheduler.make_freezable(self._clocked)
+        return self._clocked.call(start, self._setup)
 
     def reopen(self, problem: Problem) -> bool:
         """For a later round. Tells whether the worker can time what the first one did, which it can't if a
@@ -91,42 +99,43 @@ class CellRun:
         cell = self.cell
         with self._guarded("starting another process to time"):
             if self._start() == (cell.versions, cell.device_name) and describe()[0] == cell.machine:
-                self._session = self._clocked(open_session, self._worker, problem, self._setup)
-                return self._call("warm_up").choices == cell.choices
+                self._opened = self._clocked.create(Session, problem, self._setup)
+                return self._session.call(Session.warm_up).choices == cell.choices
         return False
 
     def release(self) -> None:
         """Frees the model's memory in a worker that goes on to others."""
-        if self._session and self.cell.status == "ok":
+        if self._opened and self.cell.status == "ok":
             with self._guarded("timing"):
-                self._clocked(self._session.release)
+                self._opened.release()
 
     def check(self, problem: Problem, judge: Judge, tell: Tell, thorough: bool = False) -> None:
         cell = self.cell
         with self._guarded("building the step"):
-            self._session = self._clocked(open_session, self._worker, problem, self._setup)
-            facts = self._call("warm_up")
+            self._opened = self._clocked.create(Session, problem, self._setup)
+            facts = self._session.call(Session.warm_up)
             cell.choices, cell.compile_seconds = facts.choices, facts.compile_seconds
-            cell.first_losses = self._call("first_losses")
+            cell.first_losses = self._session.call(Session.first_losses)
         if cell.status == "ok":
             with self._guarded("checking parity"):
                 started = monotonic()
-                cell.parity = judge.judge(self._call, self._setup, cell.first_losses, thorough, tell)
+                cell.parity = judge.judge(self._session, self._setup, cell.first_losses, thorough, tell)
                 cell.parity.seconds = monotonic() - started
 
     def start_timing(self) -> float:
         """Returns the seconds that a block takes, or 0 where the cell is not sound."""
         if self.cell.status == "ok":
             with self._guarded("timing"):
-                self._call("reset_peak_memory")
-                self._block_steps, seconds = self._call("size_block")
+                self._session.call(Session.reset_peak_memory)
+                self._block_steps, seconds = self._session.call(Session.size_block)
                 return seconds
         return 0
 
     def time_block(self) -> None:
         if self.cell.status == "ok":
             with self._guarded("timing"):
-                self._blocks.append(self._call("time_steps", self._block_steps) / self._block_steps)
+                seconds = self._session.call(Session.time_steps, self._block_steps)
+                self._blocks.append(seconds / self._block_steps)
 
     def end_timing(self, round_id: str) -> None:
         cell = self.cell
@@ -138,8 +147,8 @@ class CellRun:
         if len(cell.rounds) == 1:  # a later round's process has held other models
             cell.steps_per_block = self._block_steps
             with self._guarded("timing"):
-                cell.peak_memory_bytes = self._call("peak_memory")
-                cell.peak_device_memory_bytes = self._call("peak_device_memory")
+                cell.peak_memory_bytes = self._session.call(Session.peak_memory)
+                cell.peak_device_memory_bytes = self._session.call(Session.peak_device_memory)
 
     def train(self, problem: Problem, on_progress: Callable[[Progress | None], None]) -> Expectation | None:
         """Returns what the trained model gives, for its export to be held against."""
@@ -149,12 +158,16 @@ class CellRun:
         if not self._options.resume:
             checkpoint.unlink(missing_ok=True)
         with self._guarded("training"):
-            trained = self._call("train", checkpoint, self._options.checkpoint_every, on_event=on_progress)
+            trained = self._session.reporting(on_progress).call(
+                Session.train, checkpoint, self._options.checkpoint_every
+            )
             x = sample_inputs(problem)
-            expected = expectation(problem, x, self._call("predict", x))
-            cell.picture = self._call("picture", trained.weights)
+            expected = expectation(problem, x, self._session.call(Session.predict, x))
+            cell.picture = self._session.call(Session.picture, trained.weights)
             if self._options.inference:
-                cell.inference = self._call("time_inference", trained.weights, inference_batches(x))
+                cell.inference = self._session.call(
+                    Session.time_inference, trained.weights, inference_batches(x)
+                )
             weights = cell_file(cell, "weights", ".safetensors")
             save_weights(problem, trained.weights, self._folder / weights)
             cell.weights, cell.metrics, cell.history = weights, trained.metrics, trained.record.history

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from stepmark.backends import exporter, float32_rounding, worker_only
 from stepmark.backends.process.worker import WorkerError, cause_of
-from stepmark.backends.registry import REFERENCE_BACKEND
 from stepmark.runs.pool import SharedWorker, WorkerPool
-from stepmark.suite.aliases import Array, Arrays, Formula
+from stepmark.suite.aliases import Arrays, Formula
 from stepmark.suite.errors import InputError, NotInstalled, Unsupported, at
 from stepmark.suite.files import replacing
 from stepmark.suite.loading.equations import check_differentiable
@@ -20,11 +21,6 @@ from stepmark.suite.spec import Spec
 from stepmark.suite.spec.formula import summands
 from stepmark.suite.spec.problem import Problem
 from stepmark.suite.spec.sources import Samples, StoredData
-
-_EXPORTER = "stepmark.backends.exporter"
-_ROUNDING = "stepmark.backends.reference.export_rounding"
-_FLOAT32_ROUNDING = "stepmark.backends.float32_rounding"
-RUNNING = "stepmark.backends.onnx.running"
 
 
 def output_formulas(spec: Spec, names: tuple[str, ...]) -> dict[str, Formula]:
@@ -62,15 +58,16 @@ def expected_outputs(
     """Derivatives are held against float64 autograd; everything else against the framework that exports."""
     x, framework, bare = sample_inputs(problem), pool.framework(backend), without_data(problem)
     if not formulas:
-        return expectation(problem, x, framework.call(f"{_EXPORTER}:prediction", framework.setup, bare, x))
+        return expectation(problem, x, framework.call(exporter.prediction, framework.setup, bare, x))
     terms = {
         (name, term): term for name in formulas for term in summands(formulas[name]) if term[0] != "number"
     }
-    wanted = dict([*formulas.items(), *terms.items()])
+    wanted: dict[Any, Formula] = dict([*formulas.items(), *terms.items()])
+    values: dict[Any, Array]  # by a formula's name, or by that and one of its terms
     try:
-        values = pool.reference("formulas", bare, wanted, x)
+        values = pool.reference().call(worker_only.trajectory.formulas, bare, wanted, x)
     except NotInstalled:
-        values = framework.call(f"{_EXPORTER}:formula_outputs", framework.setup, bare, wanted, x)
+        values = framework.call(exporter.formula_outputs, framework.setup, bare, wanted, x)
     # A residual is a small difference of large terms, so its scale is that of the largest.
     scales = {name: max(np.abs(values[key]).max() for key in terms if key[0] == name) for name in formulas}
     return Expectation(x, {name: values[name] for name in formulas}, scales)
@@ -85,16 +82,16 @@ def _rounding(
 ) -> Arrays:
     """How far rounding can move each column of each output, in the user's units."""
     equation = problem.spec.equation
-    framework, reference = pool.framework(backend), pool.framework(REFERENCE_BACKEND)
-    arguments = (problem, formulas or (equation and unknown_formulas(equation)), expected.x)
+    framework = pool.framework(backend)
+    arguments = (problem, formulas or (unknown_formulas(equation) if equation else None), expected.x)
     try:
-        reference.call("stepmark.backends.session:start", reference.setup)
+        reference = pool.reference()
     except NotInstalled:
-        columns: Array = framework.call(f"{_FLOAT32_ROUNDING}:column_rounding", framework.setup, *arguments)
+        columns = framework.call(float32_rounding.column_rounding, framework.setup, *arguments)
     else:
-        columns = reference.call(f"{_ROUNDING}:column_rounding", *arguments)
+        columns = reference.call(worker_only.export_rounding.column_rounding, *arguments)
     if problem.spec.network.of_type(*LOGISTIC_OPS):
-        logistic = framework.call(f"{_FLOAT32_ROUNDING}:logistic_rounding", framework.setup, *arguments)
+        logistic = framework.call(float32_rounding.logistic_rounding, framework.setup, *arguments)
         columns = np.maximum(columns, logistic)
     if formulas:
         return dict(zip(formulas, columns, strict=True))
@@ -121,17 +118,15 @@ def export(
         problem = without_data(problem)
         with replacing(path.absolute()) as draft:
             draft.touch()
-            stand_ins = framework.call(
-                f"{_EXPORTER}:export", framework.setup, problem, formulas, expected.x, draft
-            )
+            stand_ins = framework.call(exporter.export, framework.setup, problem, formulas, expected.x, draft)
             expected = replace(expected, rounding=_rounding(pool, backend, problem, formulas, expected))
-            record: Onnx = runner.call(
-                f"{RUNNING}:finish", draft, stand_ins, expected, runner.setup, float64_ends(problem)
+            record = runner.call(
+                worker_only.running.finish, draft, stand_ins, expected, runner.setup, float64_ends(problem)
             )
             if record.status == "mismatch":
                 x = expected.x[:7]
-                layers = framework.call(f"{_EXPORTER}:layer_outputs", framework.setup, problem, x)
-                name = runner.call(f"{RUNNING}:first_missing_layer", draft, x, layers, runner.setup)
+                layers = framework.call(exporter.layer_outputs, framework.setup, problem, x)
+                name = runner.call(worker_only.running.first_missing_layer, draft, x, layers, runner.setup)
                 record.reason = f"{record.reason}; {_where(problem.spec, name)}"
     except (WorkerError, Unsupported) as error:
         return Onnx("failed", reason=str(error), cause=cause_of(error))

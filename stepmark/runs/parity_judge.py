@@ -1,17 +1,21 @@
 """Leads a cell's worker through the parity checks, and words the first thing that diverges."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Concatenate
 
 import numpy as np
 
+from stepmark.backends import worker_only
+from stepmark.backends.process.calls import Caller, P, R, Remote
 from stepmark.backends.process.worker import WorkerError
+from stepmark.backends.session import Session
 from stepmark.runs.pool import WorkerPool
 from stepmark.suite.adapter import Setup
 from stepmark.suite.errors import Diverged, InputError, NotInstalled, Unsupported
 from stepmark.suite.measure import parity
+from stepmark.suite.measure.parity import Examiner
 from stepmark.suite.records.results import Cause, Check, Parity
 from stepmark.suite.spec.network import Network
 from stepmark.suite.spec.problem import Problem
@@ -77,13 +81,15 @@ class Judge:
         if tell:
             tell("starting")
         try:
-            self.reference = self._ask("reference", tell=tell)
+            with self._reference_worker() as worker:
+                self.reference = worker.reporting(tell).call(worker_only.trajectory.reference, problem)
         except _NoReference as error:
             self.cause, self.why_unchecked = error.cause, str(error)
 
-    def _ask(self, function: str, *arguments: Any, tell: Tell | None = None) -> Any:
+    @contextmanager
+    def _reference_worker(self) -> Iterator[Caller]:
         try:
-            return self._pool.reference(function, self.problem, *arguments, on_event=tell)
+            yield self._pool.reference()
         except NotInstalled as error:
             raise _NoReference("not_installed", f"no float64 reference: {error}") from error
         except Unsupported as error:
@@ -93,28 +99,39 @@ class Judge:
 
     def probes(self, update: parity.Update) -> parity.Expected:
         if update not in self._probes:
-            self._probes[update] = self._ask("probes", update.before, update.rows)
+            with self._reference_worker() as worker:
+                self._probes[update] = worker.call(
+                    worker_only.trajectory.probes, self.problem, update.before, update.rows
+                )
         return self._probes[update]
 
     def moved(self, update: parity.Update, step: int) -> parity.Update:
         """The update from the same state and rows, at another step of its stage."""
-        return self._ask("single_update", update.stage, step, update.before, update.rows)
+        with self._reference_worker() as worker:
+            return worker.call(
+                worker_only.trajectory.single_update,
+                self.problem,
+                update.stage,
+                step,
+                update.before,
+                update.rows,
+            )
 
     def judge(
         self,
-        call: Callable[..., Any],
+        session: Remote[Session],
         setup: Setup,
         first_losses: list[float],
         thorough: bool = False,
         tell: Tell | None = None,
     ) -> Parity:
-        """`call` calls the cell's Session. The probes run after a mismatch, or if `thorough`."""
+        """The probes run after a mismatch, or if `thorough`."""
         if self.reference is None:
             return Parity("unchecked", self.why_unchecked, cause=self.cause)
         if setup.tf32 and setup.device == "gpu":
             coarse = "TF32 rounds too coarsely for a fault to be told from rounding"
             return Parity("unchecked", coarse, cause="unsupported")
-        cell = _CellCheck(self, self.reference, partial(call, "examine"), tell or (lambda _: None))
+        cell = _CellCheck(self, self.reference, session, tell or (lambda _: None))
         name = f"{setup.backend} {setup.mode}"
         try:
             reason = cell.updates(thorough) or cell.rest(first_losses)
@@ -131,23 +148,28 @@ class _CellCheck:
     """Collects one cell's checks. `updates` and `rest` return the reason for a mismatch, if there is one."""
 
     def __init__(
-        self, judge: Judge, reference: parity.Reference, examine: Callable[..., Any], tell: Tell
+        self, judge: Judge, reference: parity.Reference, session: Remote[Session], tell: Tell
     ) -> None:
-        self._judge, self._reference, self._examine, self._tell = judge, reference, examine, tell
+        self._judge, self._reference, self._session, self._tell = judge, reference, session, tell
         self._spec = judge.problem.spec
         self.checks: list[Check] = []
+
+    def _examine(
+        self, method: Callable[Concatenate[Examiner, P], R], /, *arguments: P.args, **keywords: P.kwargs
+    ) -> R:
+        return self._session.call(Session.examine, method, *arguments, **keywords)
 
     def updates(self, thorough: bool) -> str | None:
         updates = self._reference.updates
         for index, update in enumerate(updates):
             self._tell(f"update {index + 1} of {len(updates)}")
-            start, own = len(self.checks), self._examine("step", update)
+            start, own = len(self.checks), self._examine(Examiner.step, update)
             self.checks += own
             failed = parity.failure(own)
             if failed or (thorough and update in (updates[0], parity.latest(updates))):
                 self._tell(f"probing update {index + 1} of {len(updates)}")
                 expected = self._judge.probes(update)
-                probes = parity.compare(self._examine("probed", update), expected, update.label)
+                probes = parity.compare(self._examine(Examiner.probed, update), expected, update.label)
                 self.checks[start:start] = probes
                 if first := parity.failure(probes):
                     return f"{_describe(first)}; {_probe_hint(self._spec.network, first)}"
@@ -163,7 +185,7 @@ class _CellCheck:
         while bad.step - agreed > 1:
             self._tell(f"looking for the first wrong update, from {agreed + 2} to {bad.step + 1}")
             middle = self._judge.moved(bad, (agreed + bad.step) // 2)
-            if found := parity.failure(self._examine("step", middle)):
+            if found := parity.failure(self._examine(Examiner.step, middle)):
                 bad, failed = middle, found
             else:
                 agreed = middle.step
@@ -180,7 +202,7 @@ class _CellCheck:
             return "the forward pass alone agrees, so look at how the step takes its batch"
         if failed.quantity.startswith("running"):
             return f"{agreed}, so look at the running statistics"
-        stride = self._examine("stride", update) if failed.quantity in ("weight", "bias") else None
+        stride = self._examine(Examiner.stride, update) if failed.quantity in ("weight", "bias") else None
         short = update.rows is not None and len(update.rows) < (stage.batch or 0)
         suspect = "how the step treats a short batch" if short else "the optimizer"
         if stride is None:
@@ -196,7 +218,7 @@ class _CellCheck:
             if count > max(len(losses), 1):
                 self._tell(f"an unbroken run of {count} updates")
                 first = next(update for update in self._reference.updates if update.stage == number)
-                losses = self._examine("unbroken", number, first.before, count)
+                losses = self._examine(Examiner.unbroken, number, first.before, count)
             checks += parity.unbroken_checks(losses, expected, number)
         return checks
 
@@ -204,10 +226,10 @@ class _CellCheck:
         """What no single update under given masks can show."""
         reference = self._reference
         self._tell("evaluation mode")
-        predicted = self._examine("predicted", parity.latest(reference.updates))
+        predicted = self._examine(Examiner.predicted, parity.latest(reference.updates))
         evaluation = parity.compare(predicted, reference.prediction, "evaluation mode")
         unbroken = self._unbroken(first_losses)
-        dropout = self._examine("native_dropout", reference.updates[0])
+        dropout = self._examine(Examiner.native_dropout, reference.updates[0])
         self.checks += evaluation + dropout + unbroken
         reasons = (
             f"{_describe(failed)}; {hint}"

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from stepmark.backends import session
 from stepmark.backends.launch import start_worker
+from stepmark.backends.process.calls import Caller, Request
 from stepmark.backends.process.worker import Worker, WorkerError
-from stepmark.backends.registry import REFERENCE, REFERENCE_BACKEND
+from stepmark.backends.registry import REFERENCE_BACKEND
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import Setup
 from stepmark.suite.records.machine import usable_cores
@@ -17,7 +19,7 @@ SILENCE_SECONDS = 1800
 T = TypeVar("T")
 
 
-class SharedWorker:
+class SharedWorker(Caller):
     """A worker that starts when it is first needed, and again after it has died."""
 
     def __init__(self, pool: "WorkerPool", setup: Setup, python: str) -> None:
@@ -25,11 +27,11 @@ class SharedWorker:
         self._worker: Worker | None = None
         self._lock = threading.Lock()
 
-    def call(self, function: str, *arguments: Any, on_event: Callable[[Any], None] | None = None) -> Any:
+    def send(self, request: Request) -> Any:
         with self._lock:
             if not (self._worker and self._worker.alive):
                 self._worker = self._pool.start(self.setup, self._python)
-            return self._worker.call(function, *arguments, on_event=on_event)
+            return self._worker.send(request)
 
 
 class WorkerPool:
@@ -69,11 +71,11 @@ class WorkerPool:
             "onnxruntime", Setup(REFERENCE_BACKEND, "eager", device, threads, self.options.tf32)
         )
 
-    def reference(self, function: str, *arguments: Any, on_event: Callable[[Any], None] | None = None) -> Any:
-        """Calls a function of the float64 reference. Raises Unsupported where its framework is missing."""
+    def reference(self) -> Caller:
+        """The float64 reference's worker, started. Raises Unsupported where its framework is missing."""
         shared = self.framework(REFERENCE_BACKEND)
-        shared.call("stepmark.backends.session:start", shared.setup)
-        return shared.call(f"{REFERENCE}:{function}", *arguments, on_event=on_event)
+        shared.call(session.start, shared.setup)
+        return shared
 
     def meanwhile(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._threads.submit(function, *arguments)

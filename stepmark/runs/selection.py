@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from stepmark.backends import session
 from stepmark.backends.process.worker import WorkerError
 from stepmark.backends.registry import backend, backend_names
 from stepmark.runs.pool import WorkerPool
@@ -39,7 +40,7 @@ def obstacle(pool: WorkerPool, setup: Setup) -> str | None:
     """Why the backend can't use the device, if it can't."""
     try:
         with pool.start(setup) as worker:
-            worker.call("stepmark.backends.session:start", setup)
+            worker.call(session.start, setup)
     except Unsupported as error:
         return str(error)
     except WorkerError:

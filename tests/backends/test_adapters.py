@@ -6,7 +6,7 @@ import resource
 import numpy as np
 import pytest
 
-from stepmark.backends.launch import open_session
+from stepmark.backends.session import Session
 from stepmark.suite.adapter import MODES, Setup
 from stepmark.suite.loading.sampling import draw
 from stepmark.suite.loading.spec_files import find, read
@@ -48,9 +48,9 @@ def test_worked_example(worker, backend, mode, layer, size, expected, tmp_path):
         "layer1.weight": np.float32([[[[1, 2], [3, 4]]]]),
         "layer3.weight": np.eye(4, dtype=np.float32),
     }
-    session = open_session(worker, problem, Setup(backend, mode, "cpu", 1))
-    session.call("load", weights)
-    assert session.call("predict", image).tolist() == [expected]
+    session = worker.create(Session, problem, Setup(backend, mode, "cpu", 1))
+    session.call(Session.load, weights)
+    assert session.call(Session.predict, image).tolist() == [expected]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -59,8 +59,8 @@ def test_every_training_step_draws_new_dropout_masks(worker, backend, mode):
     layers = [{"type": "linear", "out": 64}, {"type": "dropout"}, {"type": "linear", "out": 1}]
     spec = spec_of(layers, {"inputs": {"a": [0, 1]}, "outputs": {"y": "a"}, "samples": 8}, steps=24)
     history = (
-        open_session(worker, draw(spec, 0), Setup(backend, mode, "cpu", 1))
-        .call("train", None, 12)
+        worker.create(Session, draw(spec, 0), Setup(backend, mode, "cpu", 1))
+        .call(Session.train, None, 12)
         .record.history
     )
     assert len({point.loss for point in history}) == 24
@@ -72,11 +72,11 @@ def test_a_large_compiled_step_reuses_its_memory(pool):
     tables["train"][0]["batch"] = 400
     setup = Setup("pytorch", "compiled", "cpu", 1)
     with pool.start(setup) as worker:
-        session = open_session(worker, draw(build_spec("cnn", tables), 0), setup)
+        session = worker.create(Session, draw(build_spec("cnn", tables), 0), setup)
         faults = []
         for _ in range(6):
-            session.call("time_steps", 1)
-            faults.append(worker.call("resource:getrusage", resource.RUSAGE_SELF).ru_minflt)
+            session.call(Session.time_steps, 1)
+            faults.append(worker.call(resource.getrusage, resource.RUSAGE_SELF).ru_minflt)
     assert np.diff(faults).min() < 1000  # its first activation alone fills 10,000 pages
 
 

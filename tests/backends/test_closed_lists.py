@@ -6,6 +6,7 @@ import backend_tables
 import numpy as np
 import pytest
 
+from stepmark.backends.process.calls import ByName
 from stepmark.suite.adapter import Setup
 from stepmark.suite.graph.nodes import Graph
 from stepmark.suite.graph.ops import OPS
@@ -57,7 +58,7 @@ def workers(pool):
 @pytest.mark.parametrize("table", TABLES)
 def test_a_table_covers_its_list(workers, table):
     worker, _ = workers["mindspore" if table.startswith("mindspore") else "pytorch"]
-    held, listed = set(worker.call("backend_tables:keys", table)), set(TABLES[table])
+    held, listed = set(worker.call(ByName("backend_tables:keys"), table)), set(TABLES[table])
     assert held == listed, f"{table} lacks {sorted(listed - held)}, and has {sorted(held - listed)} too many"
 
 
@@ -73,7 +74,7 @@ def test_a_formulas_functions_are_ops_under_numpys_names():
 def test_an_elementwise_op_means_the_same_in_every_backend(workers, op):
     constants, attrs, x = case(op)
     for worker, setup in workers.values():
-        found = worker.call("backend_tables:apply", setup, op, constants, attrs, x.astype(np.float32))
+        found = worker.call(ByName("backend_tables:apply"), setup, op, constants, attrs, x.astype(np.float32))
         assert found == pytest.approx(OPS[op].meaning(x, *constants, *attrs), rel=2e-5, abs=1e-6), (
             setup.backend
         )

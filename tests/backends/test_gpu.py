@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from test_resuming import DROPOUT, SEARCH, bits
 
-from stepmark.backends.launch import open_session
+from stepmark.backends.session import Session
 from stepmark.runner import run
 from stepmark.runs.parity_judge import Judge
 from stepmark.runs.selection import exit_code, has_gpu_driver, obstacle
@@ -28,7 +28,7 @@ def backend(request, pool):
 
 def session(pool, backend, mode, source, tf32=False):
     problem, setup = draw(load_spec(source), 0), Setup(backend, mode, "gpu", 1, tf32)
-    return problem, setup, open_session(pool.start(setup), problem, setup)
+    return problem, setup, pool.start(setup).create(Session, problem, setup)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -53,9 +53,9 @@ def test_convolutions_keep_float32_precision_unless_tf32_is_asked_for(pool, back
     losses = {}
     for tf32 in (False, True):
         problem, setup, cell = session(pool, backend, mode, "cnn", tf32)
-        assert cell.call("warm_up").choices["tf32"] is tf32
-        losses[tf32] = cell.call("first_losses")
-        parity = Judge(pool, problem).judge(cell.call, setup, losses[tf32])
+        assert cell.call(Session.warm_up).choices["tf32"] is tf32
+        losses[tf32] = cell.call(Session.first_losses)
+        parity = Judge(pool, problem).judge(cell, setup, losses[tf32])
         assert parity.status == ("unchecked" if tf32 else "ok"), parity.reason
     assert losses[True] != losses[False]
 
@@ -69,7 +69,7 @@ def test_a_replayed_graph_draws_new_dropout_masks(pool, backend, tmp_path):
         'train = [{optimizer = "sgd", lr = 1e-30, steps = 1600}]\n'
     )
     *_, cell = session(pool, backend, "compiled", tmp_path / "noisy.toml")
-    means = [point.loss for point in cell.call("train").record.history]
+    means = [point.loss for point in cell.call(Session.train).record.history]
     assert len(np.unique(means)) == len(means) == 100
 
 
@@ -81,7 +81,9 @@ def test_resumed_weights_equal_those_of_an_unbroken_run(pool, backend, mode, tab
     for _ in ("unbroken", "resumed"):
         with pool.start(setup) as worker:
             seen.clear()
-            cell = open_session(worker, problem, setup)
-            endings.append(bits(cell.call("train", tmp_path / "last.npz", every, on_event=seen.append)))
+            cell = worker.create(Session, problem, setup)
+            endings.append(
+                bits(cell.reporting(seen.append).call(Session.train, tmp_path / "last.npz", every))
+            )
     assert seen[0].step > every
     assert endings[0] == endings[1]

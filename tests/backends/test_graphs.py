@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from stepmark.backends.launch import open_session
+from stepmark.backends.session import Session
 from stepmark.runs.parity_judge import Judge
 from stepmark.suite.adapter import MODES, Setup
 from stepmark.suite.loading.sampling import draw
@@ -34,9 +34,9 @@ def test_every_path_reads_a_graph(pool, backend, mode):
         return h @ problem.weights[f"layer{position}.weight"].T + problem.weights[f"layer{position}.bias"]
 
     with pool.start(setup) as worker:
-        session = open_session(worker, problem, setup)
-        session.call("load", problem.weights)
+        session = worker.create(Session, problem, setup)
+        session.call(Session.load, problem.weights)
         expected = linear(6, linear(2, x) + np.sin(linear(1, x)) + linear(1, x))
-        assert session.call("predict", x) == pytest.approx(expected, rel=1e-4, abs=1e-8)
-        found = Judge(pool, problem).judge(session.call, setup, session.call("first_losses"), thorough=True)
+        assert session.call(Session.predict, x) == pytest.approx(expected, rel=1e-4, abs=1e-8)
+        found = Judge(pool, problem).judge(session, setup, session.call(Session.first_losses), thorough=True)
     assert found.status == "ok", found.reason

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from toy_runs import cells_in
 
-from stepmark.runs.exporting import RUNNING
+from stepmark.backends import worker_only
 from stepmark.runs.pool import WorkerPool
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import Setup
@@ -32,7 +32,9 @@ def negation(tmp_path):
 def finish(path, wanted, device, tf32=False):
     with WorkerPool(Options(tf32=tf32, environment={"CUDA_VISIBLE_DEVICES": ""})) as pool:
         runner = pool.onnx_runtime(device, 1)
-        return runner.call(f"{RUNNING}:finish", path, {}, Expectation(X, wanted, {"y": 1.0}), runner.setup)
+        return runner.call(
+            worker_only.running.finish, path, {}, Expectation(X, wanted, {"y": 1.0}), runner.setup
+        )
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 from faults import CONTROLS, FAULTS, Bench, planted, problem_of
 
+from stepmark.backends.session import Session
 from stepmark.cli.parity_command import parity
 from stepmark.runs import exporting
 from stepmark.runs.parity_judge import Judge
@@ -46,15 +47,17 @@ def test_a_native_optimizer_passes_where_it_is_right(bench):
 
 def test_a_stride_near_one_is_given_as_its_distance_from_one(bench):
     problem, named = problem_of("slow-sgd"), 0
-    with bench.session("pytorch eager", problem) as (call, setup):
+    with bench.session("pytorch eager", problem) as (session, setup):
 
-        def at_another_rate(factor, examine, method, update, *rest):
+        def at_another_rate(factor, request):
+            method, update, *rest = request.arguments
             if getattr(update, "rate", None):
                 update = replace(update, rate=update.rate * factor)
-            return call(examine, method, update, *rest)
+            return session.send(request._replace(arguments=(method, update, *rest)))
 
         for excess in (sign * 2.0**-power for sign in (1, -1) for power in range(8, 19)):
-            found = bench.judge(problem).judge(partial(at_another_rate, 1 + excess), setup, [])
+            hurried = replace(session, send=partial(at_another_rate, 1 + excess))
+            found = bench.judge(problem).judge(hurried, setup, [])
             assert "times as far" not in (found.reason or "")
             if said := re.search(r"moves ([\d.]+)% (further|less far) than it should", found.reason or ""):
                 named += 1
@@ -66,8 +69,11 @@ def test_a_stride_near_one_is_given_as_its_distance_from_one(bench):
 def test_a_check_tells_how_far_it_has_come(bench):
     building, checking = [], []
     judge = Judge(bench, problem_of("redrawn"), tell=building.append)
-    with bench.session("pytorch eager", problem_of("redrawn")) as (call, setup):
-        assert judge.judge(call, setup, call("first_losses"), tell=checking.append).status == "ok"
+    with bench.session("pytorch eager", problem_of("redrawn")) as (session, setup):
+        assert (
+            judge.judge(session, setup, session.call(Session.first_losses), tell=checking.append).status
+            == "ok"
+        )
     assert building == ["starting", *(f"update {n}" for n in range(1, 5)), "update 4 (on redrawn points)"]
     assert checking == [*(f"update {number} of 5" for number in range(1, 6)), "evaluation mode"]
 
@@ -88,8 +94,8 @@ def test_a_line_search_is_judged_by_its_loss_and_gradient(bench):
 
 
 def test_trained_weights_raise_no_alarm_where_gradients_cancel(bench):
-    with bench.session("pytorch eager", problem_of("lbfgs")) as (call, _):
-        trained = replace(problem_of("mlp"), weights=call("train").weights)
+    with bench.session("pytorch eager", problem_of("lbfgs")) as (session, _):
+        trained = replace(problem_of("mlp"), weights=session.call(Session.train).weights)
     found = bench.parity("mindspore compiled", trained, thorough=True)
     assert (found.status, found.reason) == ("ok", None)
 

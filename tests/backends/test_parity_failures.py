@@ -7,6 +7,8 @@ from faults import Bench as Workers
 from faults import problem_of
 from toy_runs import PLUGIN, TOY, cells_in
 
+from stepmark.backends import worker_only
+
 pytest_plugins = ["toy_runs"]
 
 PARITY = ("parity", "line.toml", "--backend", "toy", "--device", "cpu", "--mode", "eager")
@@ -15,7 +17,7 @@ PARITY = ("parity", "line.toml", "--backend", "toy", "--device", "cpu", "--mode"
 @pytest.fixture
 def break_reference(monkeypatch):
     def plant(fault):
-        monkeypatch.setattr("stepmark.runs.pool.REFERENCE", "faults_reference")
+        monkeypatch.setattr(worker_only, "trajectory", worker_only.NamesIn("faults_reference"))
         monkeypatch.setenv("REFERENCE_FAULT", fault)
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (PLUGIN, PLUGIN.parent))))
 

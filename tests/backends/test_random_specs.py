@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from random_specs import random_spec
 
-from stepmark.backends.launch import open_session
+from stepmark.backends.session import Session
 from stepmark.runs.exporting import export
 from stepmark.runs.parity_judge import Judge
 from stepmark.suite.adapter import Setup
@@ -50,13 +50,13 @@ def test_frameworks_and_files_agree(seed, pool, worker_for, tmp_path):
     cells = [("mindspore", "eager"), ("mindspore", "compiled"), ("pytorch", "eager")]
     for backend, mode in [("pytorch", "compiled")] * (seed % 4 == 0) + cells:
         setup = Setup(backend, mode, "cpu", 1)
-        session = open_session(worker_for(backend), problem, setup)
-        parity = judge.judge(session.call, setup, session.call("first_losses"))
+        session = worker_for(backend).create(Session, problem, setup)
+        parity = judge.judge(session, setup, session.call(Session.first_losses))
         assert parity.status == "ok", parity.reason
 
     # What torch.nn trained is what both exporters get, so the two files must also agree with each other.
-    trained, x = replace(problem, weights=session.call("train").weights), sample_inputs(problem)
-    y = session.call("predict", x)
+    trained, x = replace(problem, weights=session.call(Session.train).weights), sample_inputs(problem)
+    y = session.call(Session.predict, x)
     assert np.isfinite(y).all()
     for backend in ("pytorch", "mindspore"):
         runner, path = pool.onnx_runtime("cpu", 1), tmp_path / f"{backend}.onnx"

@@ -2,7 +2,8 @@
 
 import pytest
 
-from stepmark.backends.launch import open_session, start_worker
+from stepmark.backends.launch import start_worker
+from stepmark.backends.session import Session
 from stepmark.suite.adapter import MODES, Setup
 from stepmark.suite.loading.sampling import draw
 from stepmark.suite.loading.specs import build_spec
@@ -46,11 +47,11 @@ def test_resumed_weights_equal_those_of_an_unbroken_run(tmp_path, backend, mode)
     with start_worker(setup) as first, start_worker(setup) as second:
         for tables in (DROPOUT, SEARCH):
             problem = draw(build_spec("resumed", tables), 0)
-            sessions = [open_session(worker, problem, setup) for worker in (first, second)]
+            sessions = [worker.create(Session, problem, setup) for worker in (first, second)]
             for every, last in (case[1:] for case in CASES if case[0] is tables):
                 checkpoint, seen = tmp_path / f"{every}.npz", []
-                unbroken = sessions[0].call("train", checkpoint, every)
+                unbroken = sessions[0].call(Session.train, checkpoint, every)
                 # The interval is the checkpoint's, whatever is asked for now.
-                resumed = sessions[1].call("train", checkpoint, 3, on_event=seen.append)
+                resumed = sessions[1].reporting(seen.append).call(Session.train, checkpoint, 3)
                 assert seen[0].step == last + 1
                 assert bits(resumed) == bits(unbroken), f"from step {last}"

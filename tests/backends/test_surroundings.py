@@ -7,6 +7,7 @@ from pathlib import Path
 from toy_runs import TOY, cells_in
 
 from stepmark.backends.launch import start_worker
+from stepmark.backends.process.calls import ByName
 from stepmark.backends.registry import backend
 from stepmark.suite.adapter import Setup
 
@@ -32,7 +33,7 @@ def test_private_calls_work_with_a_cache_whose_path_needs_quotes(tmp_path, monke
     cache = tmp_path / "Ann's cache"
     monkeypatch.setenv("STEPMARK_CACHE_DIR", str(cache))
     with start_worker(COMPILED) as worker:
-        faults = worker.call(backend("pytorch").private_calls)
+        faults = worker.call(ByName(backend("pytorch").private_calls))
     assert len(faults) == 4 and set(faults.values()) == {None}
     assert list(cache.rglob("*.so"))
 
@@ -44,6 +45,6 @@ def test_doctor_names_the_version_that_breaks_a_private_call(tmp_path):
     )
     variables = {"PYTHONPATH": str(tmp_path / "site"), "CXX": "no-such-compiler"}
     with start_worker(COMPILED, environment=variables) as worker:
-        faults = worker.call(backend("pytorch").private_calls)
+        faults = worker.call(ByName(backend("pytorch").private_calls))
     assert faults["LRScheduler._get_closed_form_lr"].startswith(f"torch {version('torch')} breaks it")
     assert faults["torch._inductor.compile, with our options"].startswith("not tried: compiling needs")

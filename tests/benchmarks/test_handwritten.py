@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stepmark.backends.launch import open_session, start_worker
+from stepmark.backends.launch import start_worker
+from stepmark.backends.process.calls import ByName
+from stepmark.backends.session import Session
 from stepmark.suite.adapter import Setup
 from stepmark.suite.loading.sampling import draw
 from stepmark.suite.loading.spec_files import default_suite
@@ -34,17 +36,17 @@ def test_first_losses_match(workers, name):
     steps = 3 if problem.spec.network.of_type("conv2d") else FIRST_LOSSES
     schedule = Schedule(problem, 0)
     batches = [schedule.rows(step) for step in range(steps)]
-    expected = open_session(workers[PYTORCH], problem, PYTORCH).call("first_losses")[:steps]
+    expected = workers[PYTORCH].create(Session, problem, PYTORCH).call(Session.first_losses)[:steps]
     # MindSpore's stock Adam applies eps in another way, and its tanh is coarser.
     for setup, tolerance in [(PYTORCH, 1e-5), (MINDSPORE, 3e-4)]:
-        loop = workers[setup].create(f"handwritten_{setup.backend}:Loop", problem, setup)
-        losses = loop.call("losses", batches)
+        loop = workers[setup].create(ByName(f"handwritten_{setup.backend}:Loop"), problem, setup)
+        losses = loop.call(ByName("losses"), batches)
         np.testing.assert_allclose(losses, expected, rtol=tolerance, err_msg=setup.backend)
         # Small steps would hide a wrong rate in the losses themselves.
         np.testing.assert_allclose(np.diff(losses), np.diff(expected), rtol=0.02, err_msg=setup.backend)
-        loop.call("restart")
+        loop.call(ByName("restart"))
         np.testing.assert_allclose(
-            loop.call("losses", batches[:2]), losses[:2], rtol=1e-6, err_msg=setup.backend
+            loop.call(ByName("losses"), batches[:2]), losses[:2], rtol=1e-6, err_msg=setup.backend
         )
 
 

@@ -9,8 +9,9 @@ import pytest
 from test_gate_pytest import write
 
 from stepmark.backends.process import scheduler
+from stepmark.gate.pairs.players import Player, Timed, Turn
+from stepmark.gate.pairs.profiles import profile_pair
 from stepmark.gate.pairs.sides import Side
-from stepmark.gate.pairs.turns import Player, Turn, profile_pair
 from stepmark.gate.pytest_files import PytestFiles
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
@@ -70,7 +71,7 @@ def player(tmp_path):
 def test_waiting_for_ones_own_helpers_is_not_excused(player, helper):
     side = player(f"test_{helper}")
     before = scheduler.usage(side.pid, [side.pid])
-    turn = side.turn("time_steps", 2)
+    turn = side.turn(Timed.time_steps, 2)
     waited = scheduler.usage(side.pid, [side.pid]).since(before).waited[side.pid]
     # Other programs may add to both figures. The helper's 0.1 s must not.
     assert turn.waited < waited - 0.03
@@ -78,14 +79,14 @@ def test_waiting_for_ones_own_helpers_is_not_excused(player, helper):
 
 def test_waiting_for_a_neighbour_is_excused(player):
     side, _ = player("test_alone"), player("test_spinning")
-    assert side.turn("time_steps", 2).waited > 0.03
+    assert side.turn(Timed.time_steps, 2).waited > 0.03
 
 
 def test_every_thread_has_stopped_when_a_turn_ends(player, monkeypatch):
     monkeypatch.setattr(scheduler, "_STOPPING_SECONDS", 30)
     side = player("test_spinning")
     for _ in range(20):
-        side.turn("time_steps", 1)
+        side.turn(Timed.time_steps, 1)
         states = {psutil.Process(thread).status() for thread in scheduler.all_threads(side.pid)}
         assert states == {psutil.STATUS_STOPPED}
 
@@ -105,5 +106,5 @@ def test_a_profile_does_not_blame_what_a_neighbour_interrupted(monkeypatch):
     monkeypatch.setattr(Player, "turn", lambda player, *_: next(turns[player.side]))
     for name in ("freeze", "thaw"):
         monkeypatch.setattr(scheduler, name, lambda pid: None)
-    [grown] = profile_pair([Player(side, -1, None, None, rounds=4, repeatable=False) for side in turns])
+    [grown] = profile_pair([Player(side, -1, None, rounds=4, repeatable=False) for side in turns])
     assert (grown.name, grown.base_seconds, grown.head_seconds) == ("sort", 1.0, 1.5)

@@ -12,6 +12,7 @@ from stepmark.backends.process.worker import Worker
 from stepmark.runs.cell_groups import UNFINISHED
 from stepmark.runs.selection import exit_code
 from stepmark.settings.options import Options
+from stepmark.suite import rendering
 from stepmark.suite.errors import InputError
 
 pytest_plugins = ["toy_runs"]
@@ -157,5 +158,5 @@ def test_a_damaged_checkpoint_or_a_changed_spec_is_refused(bench):
 
 def test_rendered_programs_go_with_their_worker(bench):
     with Worker() as worker:
-        folder = worker.call("stepmark.suite.rendering:_folder")
+        folder = worker.call(rendering._folder)
     assert not folder.exists()

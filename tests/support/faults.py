@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from stepmark.backends.launch import open_session
+from stepmark.backends.process.calls import ByName
+from stepmark.backends.session import Session
 from stepmark.runs.parity_judge import Judge
 from stepmark.runs.pool import WorkerPool
 from stepmark.settings.options import Options
@@ -213,10 +214,10 @@ def problem_of(model):
 def planted(worker, planter, setup):
     try:
         if planter:
-            worker.call("faults_planting:plant", planter, setup)
+            worker.call(ByName("faults_planting:plant"), planter, setup)
         yield
     finally:
-        worker.call("faults_planting:undo")
+        worker.call(ByName("faults_planting:undo"))
 
 
 class Bench(WorkerPool):
@@ -229,14 +230,14 @@ class Bench(WorkerPool):
 
     @contextmanager
     def session(self, cell, problem, planter=None):
-        """Yields the session's `call`, and its Setup."""
+        """Yields the session and its Setup."""
         setup = Setup(*cell.split(), "cpu", 1)
         if cell not in self._hosts or not self._hosts[cell].alive:
             self._hosts[cell] = self.start(setup)
         with planted(self._hosts[cell], planter, setup):
-            yield open_session(self._hosts[cell], problem, setup).call, setup
+            yield self._hosts[cell].create(Session, problem, setup), setup
 
     def parity(self, cell, problem, planter=None, thorough=False):
         """As `stepmark run` judges a cell or, if `thorough`, as `stepmark parity` does."""
-        with self.session(cell, problem, planter) as (call, setup):
-            return self.judge(problem).judge(call, setup, call("first_losses"), thorough)
+        with self.session(cell, problem, planter) as (session, setup):
+            return self.judge(problem).judge(session, setup, session.call(Session.first_losses), thorough)

@@ -4,7 +4,6 @@ import os
 import signal
 from importlib import import_module
 
-from stepmark.backends.registry import REFERENCE
 from stepmark.suite.errors import InputError, NotInstalled, Unsupported
 
 ERRORS = {"raises": RuntimeError, "misreads": InputError, "refuses": Unsupported, "lacks": NotInstalled}
@@ -13,7 +12,7 @@ ERRORS = {"raises": RuntimeError, "misreads": InputError, "refuses": Unsupported
 def __getattr__(function):
     broken, how = os.environ["REFERENCE_FAULT"].split()
     if function != broken:
-        return getattr(import_module(REFERENCE), function)
+        return getattr(import_module("stepmark.backends.reference.trajectory"), function)
 
     def fail(*arguments):
         if how == "crashes":

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from stepmark.gate.pairs.players import Player
 from stepmark.gate.pairs.sides import Side
-from stepmark.gate.pairs.turns import Player
 from stepmark.suite.errors import Unsupported
 
 

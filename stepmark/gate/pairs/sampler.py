@@ -7,16 +7,17 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
 from statistics import geometric_mean
 from time import monotonic
 
 from stepmark.backends.process.worker import WorkerError
 from stepmark.gate.pairs.hosts import BenchmarkGroup, Host, NotABenchmark, NotComparable
 from stepmark.gate.pairs.origins import Origins
+from stepmark.gate.pairs.players import Player, blaming
+from stepmark.gate.pairs.profiles import profile_pair
 from stepmark.gate.pairs.sides import Side
 from stepmark.gate.pairs.thresholds import Thresholds
-from stepmark.gate.pairs.turns import Player, blaming, profile_pair, time_pair
+from stepmark.gate.pairs.turns import time_pair
 from stepmark.suite.errors import Unsupported
 from stepmark.suite.stats.verdicts import estimate, least_pairs, out_of_reach
 from stepmark.suite.storage.gate_results import Benchmark, Gate
@@ -84,16 +85,26 @@ class Sampler:
         self._found_by_running: set[str] = set()  # tests' further measurements
         self._min_time = min_time
         self._starting: dict[int, float] = {}  # the seconds of each group's last pair that were not timing
-        self._timing = 0.0  # the seconds of all timing so far
         self._origins = Origins(*sides)
         self.doubt: str | None = None  # why the sides did not run the code that they stand for
 
     def sweep(self) -> None:
         """Adds one pair to every benchmark that has no verdict yet."""
         for position in range(len(self._groups)):
-            start = monotonic() - self._timing
-            self._visit(position, "inconclusive", partial(self._time, self._worth(position)))
-            self._starting[position] = monotonic() - self._timing - start
+            self._starting[position] = self._add_pair(position, self._worth(position))
+
+    def _add_pair(self, position: int, worth: float) -> float:
+        """Returns the seconds that were not spent on timing."""
+        seconds, timing = max(self._min_time, worth / 4), []
+
+        def time(benchmark: Benchmark, players: Sequence[Player]) -> None:
+            began = monotonic()
+            benchmark.pairs.append(time_pair(players, seconds, max(seconds + _EXTRA_SECONDS, worth)))
+            timing.append(monotonic() - began)
+
+        start = monotonic()
+        self._visit(position, "inconclusive", time)
+        return monotonic() - start - sum(timing)
 
     def _worth(self, position: int) -> float:
         """A pair that is slow to start is worth timing for half as long. This is one side's share."""
@@ -142,11 +153,6 @@ class Sampler:
         """Profiles what is slower. A profiler that fails leaves the verdict as it is."""
         for position in range(len(self._groups)):
             self._visit(position, "slower", _profile)
-
-    def _time(self, worth: float, benchmark: Benchmark, players: Sequence[Player]) -> None:
-        start, seconds = monotonic(), max(self._min_time, worth / 4)
-        benchmark.pairs.append(time_pair(players, seconds, max(seconds + _EXTRA_SECONDS, worth)))
-        self._timing += monotonic() - start
 
     def _visit(self, position: int, verdict: str, action: Action) -> None:
         group, first = self._groups[position], position not in self._members

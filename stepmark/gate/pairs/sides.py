@@ -6,11 +6,11 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
+from stepmark.backends.process.calls import P, R
 from stepmark.backends.process.worker import BOOT, PACKAGE, Worker
 from stepmark.backends.user_code.loaded_files import Loaded
 from stepmark.suite.errors import InputError
@@ -41,10 +41,10 @@ class Side:
     def worker(self, python: str, environment: Mapping[str, str]) -> Worker:
         return Worker(python, {**environment, **self.environment}, cwd=self.cwd, package=self.package)
 
-    def call(self, function: str, *arguments: Any) -> Any:
+    def call(self, function: Callable[P, R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
         """Calls a function of this side's stepmark, under our interpreter, which has its dependencies."""
         with self.worker(sys.executable, {}) as worker:
-            return worker.call(function, *arguments)
+            return worker.call(function, *arguments, **keywords)
 
 
 def note_differences(gate: Gate, base: Side, head: Side) -> None:

@@ -7,10 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stepmark.backends import launch
+from stepmark.backends.process.calls import Remote
 from stepmark.backends.process.scheduler import make_freezable
-from stepmark.backends.process.worker import Remote, Worker
+from stepmark.backends.process.worker import Worker
+from stepmark.backends.session import Session
+from stepmark.backends.user_code.loaded_files import ImportWatch
+from stepmark.backends.user_code.own_code import use_tree
+from stepmark.gate.pairs.players import Player
 from stepmark.gate.pairs.sides import OWN_PACKAGE, Side
-from stepmark.gate.pairs.turns import Player
 from stepmark.gate.specs.checks import benchmark_name
 from stepmark.runs.pool import SILENCE_SECONDS
 from stepmark.runs.selection import asked_slots
@@ -89,7 +93,7 @@ class SessionHost:
         self.versions: dict[str, str] = {}
         self._entries, self._side, self._timeout = entries, side, options.timeout or SILENCE_SECONDS
         self._worker: Worker | None = None
-        self._imports: Remote | None = None
+        self._imports: Remote[ImportWatch] | None = None
         if first := next(iter(entries.values()), None):
             python = side.python or options.python(first.setup.backend)
             self._worker = Worker(
@@ -108,23 +112,26 @@ class SessionHost:
             make_freezable(self._worker)
             if self._side.trees:  # a backend may come from the user's repository
                 if self._side.package == OWN_PACKAGE:  # or else stepmark itself is under test
-                    self._imports = self._worker.create(
-                        "stepmark.backends.user_code.loaded_files:ImportWatch"
-                    )
-                self._worker.call("stepmark.backends.user_code.own_code:use_tree", *self._side.trees)
+                    self._imports = self._worker.create(ImportWatch)
+                self._worker.call(use_tree, *self._side.trees)
+
+    def open_session(self, name: str) -> Remote[Session]:
+        """Compiled, and ready to be timed."""
+        assert self._worker
+        entry = self._entries[name]
+        session = self._worker.within(self._timeout).create(Session, entry.problem, entry.setup)
+        facts = session.call(Session.warm_up)
+        if self._imports:
+            self._side.loaded.update(self._imports.call(ImportWatch.news))
+        choices = {"threads": entry.setup.threads, **facts.choices}
+        self.versions |= facts.versions | {f"{name}, {key}": str(value) for key, value in choices.items()}
+        return session
 
     def open(self, name: str) -> Player | None:
         if not (self._worker and (entry := self._entries.get(name))):
             return None
-        session = launch.open_session(self._worker, entry.problem, entry.setup, self._timeout)
-        facts = session.call("warm_up", timeout=self._timeout)
-        if self._imports:
-            self._side.loaded.update(self._imports.call("news"))
-        choices = {"threads": entry.setup.threads, **facts.choices}
-        self.versions |= facts.versions | {f"{name}, {key}": str(value) for key, value in choices.items()}
-        return Player(
-            self._side.name, self._worker.pid, session, self._timeout, one_thread=entry.setup.threads == 1
-        )
+        session = self.open_session(name)
+        return Player(self._side.name, self._worker.pid, session, one_thread=entry.setup.threads == 1)
 
     def finish(self) -> None:
         """A session needs no ending: it goes with its worker."""

@@ -62,10 +62,7 @@ class SpecSuite:
         with at(f"on the {side.name}"):
             if side.package == OWN_PACKAGE:
                 return self._selection.entries(sources)
-            loaded: dict[str, SpecBenchmark] = side.call(
-                "stepmark.gate.specs.spec_hosts:Selection.entries", self._selection, sources
-            )
-            return loaded
+            return side.call(Selection.entries, self._selection, sources)
 
     def groups(self) -> list[BenchmarkGroup]:
         """A process has one backend and one thread count for life."""
@@ -118,7 +115,7 @@ class SpecSuite:
             **settings,
         )
         specs = list({entry.spec.name: entry.spec for entry in entries}.values())
-        side.call("stepmark.gate.specs.spec_suite:run_in", side.trees, specs, options)
+        side.call(run_in, side.trees, specs, options)
         # From the file, since the side may have another stepmark.
         return read_results(folder)
 

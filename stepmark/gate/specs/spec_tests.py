@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from stepmark.backends.session import Session
 from stepmark.gate.pairs.sides import Side
 from stepmark.gate.specs.spec_hosts import Selection, SessionHost, SpecBenchmark
 from stepmark.settings import config as settings
@@ -19,19 +20,18 @@ from stepmark.suite.errors import InputError, Unsupported
 def _time_step(benchmark: Any, name: str, entry: SpecBenchmark, options: Options) -> None:
     with closing(SessionHost({name: entry}, options, Side("head", Path.cwd()), {})) as host:
         try:
-            player = host.open(name)
+            session = host.open_session(name)
         except Unsupported as error:
             setup = entry.setup
             named = {setup.backend, setup.device} & {*options.backends, *options.devices}
             (pytest.fail if named else pytest.skip)(str(error))
-        assert player
         benchmark.extra_info.update(host.versions, spec_hash=entry.spec.hash)
         if not benchmark.enabled:
-            benchmark(player.callee.call, "time_steps", 1, timeout=player.timeout)
+            benchmark(lambda: session.call(Session.time_steps, 1))
             return
         # The worker's own clock leaves out the pipe. pytest-benchmark reads it as a timer that each round
         # moves on by one block's mean step time.
-        blocks, steps = player.callee.call("step_times", timeout=player.timeout)
+        blocks, steps = session.call(Session.step_times)
     clock = [0.0]
     remaining = iter(blocks)
     benchmark.extra_info["steps_per_round"] = steps

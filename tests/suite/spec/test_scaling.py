@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from stepmark.backends.launch import open_session
+from stepmark.backends.session import Session
 from stepmark.runs.exporting import export
 from stepmark.suite.adapter import Setup
 from stepmark.suite.errors import InputError
@@ -102,14 +102,16 @@ def test_a_target_that_float32_loses_needs_standardizing(tmp_path):
 @pytest.mark.parametrize(("x_offset", "y_offset"), [(EPOCH, 0), (0, EPOCH), (EPOCH, EPOCH)])
 def test_the_file_keeps_the_column(pool, trainer, backend, x_offset, y_offset, tmp_path):
     problem = draw(spec_of(table(tmp_path, x_offset, y_offset)), 0)
-    session = open_session(trainer, problem, SETUP)
-    trained, x = session.call("train"), sample_inputs(problem)
+    session = trainer.create(Session, problem, SETUP)
+    trained, x = session.call(Session.train), sample_inputs(problem)
     assert trained.metrics["mae"] < 1e-5
-    assert len(set(session.call("picture", trained.weights)["outputs"][0]["true"])) == len(problem.test.y)
+    assert len(set(session.call(Session.picture, trained.weights)["outputs"][0]["true"])) == len(
+        problem.test.y
+    )
 
     save_weights(problem, trained.weights, tmp_path / "w.safetensors")
     stored, path = with_weights(problem, tmp_path / "w.safetensors"), tmp_path / "model.onnx"
-    expected = expectation(problem, x, session.call("predict", x))
+    expected = expectation(problem, x, session.call(Session.predict, x))
     record = export(pool, backend, pool.onnx_runtime("cpu", 1), stored, path, expected)
     assert record.status == "ok" and record.allowed_error < 1e-4, record.reason
 

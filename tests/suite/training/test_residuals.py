@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepmark.backends.launch import open_session
+from stepmark.backends.session import Session
 from stepmark.suite.adapter import Setup
 from stepmark.suite.loading.parsing import Scope
 from stepmark.suite.loading.sampling import draw
@@ -222,9 +222,9 @@ def test_a_trained_rod_meets_its_target_only_if_it_is_right(pool, backend):
     with pool.start(setup) as worker:
         for hot, cold in ((450, 300), (0.45, 0.3)):
             problem = rod(hot, cold, k=45 if hot > 1 else 0.01, steps=100)
-            session = open_session(worker, problem, setup)
-            trained = session.call("train")
-            ends = session.call("predict", np.float32([[0], [0.1], [0.2]]))[:, 0]
+            session = worker.create(Session, problem, setup)
+            trained = session.call(Session.train)
+            ends = session.call(Session.predict, np.float32([[0], [0.1], [0.2]]))[:, 0]
             right = np.allclose(ends, [hot, (hot + cold) / 2, cold], rtol=0, atol=0.01 * (hot - cold))
             assert list(trained.residuals) == [
                 "the equation",

@@ -1,0 +1,26 @@
+"""The modules that only workers may import. mypy sees each as it is; the parent gets its names alone."""
+
+from typing import TYPE_CHECKING
+
+from stepmark.backends.process.calls import ByName
+
+__all__ = ["export_rounding", "pytest_host", "running", "trajectory"]
+
+
+class NamesIn:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> ByName:
+        return ByName(f"{self._module}:{name}")
+
+
+if TYPE_CHECKING:
+    from stepmark.backends.onnx import running
+    from stepmark.backends.reference import export_rounding, trajectory
+    from stepmark.backends.user_code import pytest_host
+else:
+    running = NamesIn("stepmark.backends.onnx.running")
+    export_rounding = NamesIn("stepmark.backends.reference.export_rounding")
+    trajectory = NamesIn("stepmark.backends.reference.trajectory")
+    pytest_host = NamesIn("stepmark.backends.user_code.pytest_host")
