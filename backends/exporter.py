@@ -27,8 +27,12 @@ def prediction(setup: Setup, problem: Problem, x: Array) -> Array:
     return forward_pass(runtime(setup), problem, problem.weights)(x)
 
 
-def formula_outputs(setup: Setup, problem: Problem, formulas: dict[str, Formula], x: Array) -> Arrays:
-    return runtime(setup).evaluator(formulas_program(problem.spec, formulas), problem.weights)(x)
+def formula_outputs(
+    setup: Setup, problem: Problem, formulas: dict[object, Formula], x: Array
+) -> dict[object, Array]:
+    program = formulas_program(problem.spec, {str(key): formula for key, formula in formulas.items()})
+    outputs = runtime(setup).evaluator(program, problem.weights)(x)
+    return {key: outputs[str(key)] for key in formulas}
 
 
 def layer_outputs(setup: Setup, problem: Problem, x: Array) -> Arrays:

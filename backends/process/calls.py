@@ -16,7 +16,7 @@ T_co = TypeVar("T_co", covariant=True)
 OnEvent = Callable[[Any], None]
 
 
-class Request(NamedTuple):
+class WorkerRequest(NamedTuple):
     handle: int | None  # of the object whose method `name` is; None: `name` is "module:function"
     name: str
     arguments: tuple[Any, ...]
@@ -26,7 +26,7 @@ class Request(NamedTuple):
     on_event: OnEvent | None = None
 
 
-Send = Callable[[Request], Any]
+Send = Callable[[WorkerRequest], Any]
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,16 @@ class Caller(ABC):
     """A worker, or a way to reach one."""
 
     @abstractmethod
-    def send(self, request: Request) -> Any: ...
+    def send(self, request: WorkerRequest) -> Any: ...
 
     def call(self, function: Callable[P, R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
-        return self.send(Request(None, _name(function), arguments, keywords))
+        return self.send(WorkerRequest(None, _name(function), arguments, keywords))
 
     def create(self, factory: Callable[P, R], /, *arguments: P.args, **keywords: P.kwargs) -> Remote[R]:
         """Keeps what `factory` returns in the worker. It is reached as this caller reaches the worker."""
-        return Remote(self.send, self.send(Request(None, _name(factory), arguments, keywords, keep=True)))
+        return Remote(
+            self.send, self.send(WorkerRequest(None, _name(factory), arguments, keywords, keep=True))
+        )
 
     def within(self, timeout: float | None) -> Caller:
         """A call through the result kills the worker after `timeout` seconds."""
@@ -77,7 +79,7 @@ class _Through(Caller):
     def __init__(self, send: Send) -> None:
         self._send = send
 
-    def send(self, request: Request) -> Any:
+    def send(self, request: WorkerRequest) -> Any:
         return self._send(request)
 
 
@@ -92,7 +94,7 @@ class Remote(Generic[T_co]):
         self, method: Callable[Concatenate[T_co, P], R], /, *arguments: P.args, **keywords: P.kwargs
     ) -> R:
         name = method.name if isinstance(method, ByName) else method.__name__
-        return self.send(Request(self.handle, name, arguments, keywords))
+        return self.send(WorkerRequest(self.handle, name, arguments, keywords))
 
     def reporting(self, on_event: OnEvent | None) -> Remote[T_co]:
         return Remote(_amending(self.send, on_event=on_event), self.handle)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stepmark.backends.process.calls import Caller, Request
+from stepmark.backends.process.calls import Caller, WorkerRequest
 from stepmark.backends.process.serving import wake_when_orphaned
 from stepmark.backends.process.worker import Worker
 
@@ -50,7 +50,7 @@ class KeptStopped(Caller):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
-    def send(self, request: Request) -> Any:
+    def send(self, request: WorkerRequest) -> Any:
         if self._worker.alive:
             thaw(self._worker.pid)
         try:

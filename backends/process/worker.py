@@ -16,7 +16,7 @@ from typing import Any
 
 import stepmark
 from stepmark.backends.process import wire
-from stepmark.backends.process.calls import Caller, Request
+from stepmark.backends.process.calls import Caller, WorkerRequest
 from stepmark.suite.errors import NotInstalled, Unsupported
 from stepmark.suite.records.results import Cause
 
@@ -88,7 +88,7 @@ class Worker(Caller):
         self.kill()
         return False
 
-    def send(self, request: Request) -> Any:
+    def send(self, request: WorkerRequest) -> Any:
         if self._fatal:
             raise self._fatal
         with self._alarm(request.timeout):

@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 
 from stepmark.backends import worker_only
 from stepmark.backends.process import wire
-from stepmark.backends.process.calls import Remote, Request
+from stepmark.backends.process.calls import Remote, WorkerRequest
 from stepmark.backends.process.scheduler import make_freezable
 from stepmark.backends.process.worker import WorkerError, WorkerTimeout
 from stepmark.backends.user_code.loaded_files import Loaded
@@ -193,7 +193,7 @@ class PytestHost:
         subject: Remote[worker_only.pytest_host.Subject] = Remote(self._take_turn, 0)
         return Player(self._side.name, self._worker.pid, subject, ready.rounds, ready.repeatable)
 
-    def _take_turn(self, request: Request) -> object:
+    def _take_turn(self, request: WorkerRequest) -> object:
         with suppress(Unsupported):
             reply = self._ask(TakeTurn(request.name, *request.arguments))
             if isinstance(reply, TurnTaken):

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from stepmark.backends.process import scheduler
-from stepmark.backends.process.calls import Remote, Request
+from stepmark.backends.process.calls import Remote, WorkerRequest
 from stepmark.backends.process.worker import Worker, WorkerError, WorkerTimeout
 from stepmark.backends.session import Session, start
 from stepmark.runs.folders import cell_file
@@ -37,7 +37,7 @@ class _Clocked(scheduler.KeptStopped):
         super().__init__(worker)
         self._seconds_left = seconds
 
-    def send(self, request: Request) -> Any:
+    def send(self, request: WorkerRequest) -> Any:
         started = monotonic()
         try:
             return super().send(request._replace(timeout=self._seconds_left))

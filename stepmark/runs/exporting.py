@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -62,8 +61,7 @@ def expected_outputs(
     terms = {
         (name, term): term for name in formulas for term in summands(formulas[name]) if term[0] != "number"
     }
-    wanted: dict[Any, Formula] = dict([*formulas.items(), *terms.items()])
-    values: dict[Any, Array]  # by a formula's name, or by that and one of its terms
+    wanted: dict[object, Formula] = dict([*formulas.items(), *terms.items()])
     try:
         values = pool.reference().call(worker_only.trajectory.formulas, bare, wanted, x)
     except NotInstalled:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from stepmark.backends import session
 from stepmark.backends.launch import start_worker
-from stepmark.backends.process.calls import Caller, Request
+from stepmark.backends.process.calls import Caller, WorkerRequest
 from stepmark.backends.process.worker import Worker, WorkerError
 from stepmark.backends.registry import REFERENCE_BACKEND
 from stepmark.settings.options import Options
@@ -27,7 +27,7 @@ class SharedWorker(Caller):
         self._worker: Worker | None = None
         self._lock = threading.Lock()
 
-    def send(self, request: Request) -> Any:
+    def send(self, request: WorkerRequest) -> Any:
         with self._lock:
             if not (self._worker and self._worker.alive):
                 self._worker = self._pool.start(self.setup, self._python)

@@ -70,10 +70,8 @@ def test_a_check_tells_how_far_it_has_come(bench):
     building, checking = [], []
     judge = Judge(bench, problem_of("redrawn"), tell=building.append)
     with bench.session("pytorch eager", problem_of("redrawn")) as (session, setup):
-        assert (
-            judge.judge(session, setup, session.call(Session.first_losses), tell=checking.append).status
-            == "ok"
-        )
+        found = judge.judge(session, setup, session.call(Session.first_losses), tell=checking.append)
+    assert found.status == "ok"
     assert building == ["starting", *(f"update {n}" for n in range(1, 5)), "update 4 (on redrawn points)"]
     assert checking == [*(f"update {number} of 5" for number in range(1, 6)), "evaluation mode"]
 

@@ -10,7 +10,7 @@ from math import ceil, prod
 from time import perf_counter
 
 from stepmark.gate.pairs.pinning import warm_and_pinned
-from stepmark.gate.pairs.players import Player, Timed, frozen, own_rounds, play_round
+from stepmark.gate.pairs.players import Player, Timed, frozen, own_rounds, play_round, share_waited
 from stepmark.gate.pairs.turns import CYCLE, LONGEST_CYCLE_SECONDS, size_batch
 from stepmark.suite.stats.verdicts import calm_rounds
 from stepmark.suite.storage.gate_results import Growth

@@ -7,7 +7,7 @@ from math import ceil, log, sqrt
 from statistics import stdev
 
 from stepmark.gate.pairs.pinning import warm_and_pinned
-from stepmark.gate.pairs.players import Player, Timed, Turn, frozen, own_rounds, play_round
+from stepmark.gate.pairs.players import Player, Timed, Turn, frozen, own_rounds, play_round, share_waited
 from stepmark.suite.stats.verdicts import Pair
 
 TURN_SECONDS = 0.002

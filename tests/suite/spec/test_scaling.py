@@ -105,9 +105,8 @@ def test_the_file_keeps_the_column(pool, trainer, backend, x_offset, y_offset, t
     session = trainer.create(Session, problem, SETUP)
     trained, x = session.call(Session.train), sample_inputs(problem)
     assert trained.metrics["mae"] < 1e-5
-    assert len(set(session.call(Session.picture, trained.weights)["outputs"][0]["true"])) == len(
-        problem.test.y
-    )
+    picture = session.call(Session.picture, trained.weights)
+    assert len(set(picture["outputs"][0]["true"])) == len(problem.test.y)
 
     save_weights(problem, trained.weights, tmp_path / "w.safetensors")
     stored, path = with_weights(problem, tmp_path / "w.safetensors"), tmp_path / "model.onnx"
