@@ -11,7 +11,7 @@ def test_mindspore_names_its_operators_each_time(tmp_path):
     entries = Selection(options).entries(["linear-line"])
     host = SessionHost(entries, options, Side("head", tmp_path), {})
     try:
-        session = host.open("linear-line/mindspore/eager/cpu").callee
+        session = host.open_session("linear-line/mindspore/eager/cpu")
         for profile in (session.call(Session.profile, 2), session.call(Session.profile, 2)):
             assert any(
                 name.startswith(("MatMul", "Dense")) and seconds > 0 for name, seconds in profile.items()
