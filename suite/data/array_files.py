@@ -9,9 +9,8 @@ from tokenize import TokenError
 import numpy as np
 
 from stepmark.suite.aliases import Array, Arrays
-from stepmark.suite.data.class_labels import number_labels
-from stepmark.suite.data.table_cells import FLOAT32_MAX, Names
-from stepmark.suite.data.table_rows import MAX_VALUES
+from stepmark.suite.data.table_cells import FLOAT32_MAX, number_labels, places_of
+from stepmark.suite.data.table_text import MAX_VALUES
 from stepmark.suite.errors import InputError, nearest
 from stepmark.suite.spec.scaling import input_type
 from stepmark.suite.spec.sources import Samples, StoredData
@@ -91,10 +90,9 @@ def _read(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> 
                     f"{path}: unpacks to more than the limit of {MAX_UNPACKED_BYTES / 2**30:g} GiB"
                 )
             names = [member.filename.removesuffix(".npy") for member in members]
-            index = Names(names)
+            wanted = [*required, *optional]
             places: dict[str, int] = {}
-            for name in (*required, *optional):
-                found = index.places_of(name)
+            for name, found in zip(wanted, places_of(wanted, names), strict=True):
                 if len(found) > 1 or set(found) & set(places.values()):
                     raise InputError(
                         f"{path}: it is unclear which array is {name!r}; spell the names exactly"

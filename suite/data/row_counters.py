@@ -13,7 +13,13 @@ CHANCE = 1e-6
 
 
 def counts_rows(values: Array) -> bool:
-    return len(values) >= FEWEST_ROWS and (_steps_evenly(values) or _never_repeats(values))
+    if len(values) < FEWEST_ROWS:
+        return False
+    # The first rows clear nearly every column of measurements, which saves going through a long one.
+    first, step = values[:FEWEST_ROWS], (values[-1] - values[0]) / (len(values) - 1)
+    if (first % 1).any() and abs(first[1] - first[0] - step) > abs(step) / 2:
+        return False
+    return _steps_evenly(values) or _never_repeats(values)
 
 
 def _steps_evenly(values: Array) -> bool:

@@ -1,95 +1,48 @@
-"""What one cell of a table means: a number in either decimal convention, or a column's name."""
+"""What a table's cells mean: numbers in either decimal convention, names, and class labels."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Sequence
+from itertools import product
 
 import numpy as np
 
 from stepmark.suite.aliases import Array
 
-DecimalMark: TypeAlias = Literal[".", ","]
-
-OTHER_MARK: dict[DecimalMark, DecimalMark] = {".": ",", ",": "."}
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-MISSING = frozenset({"na", "n/a", "n.a.", "nan", "null", "<na>", "#n/a", "#nv", "\\n", "?", "-", "–", "—"})
+MISSING = {"", "na", "n/a", "n.a.", "nan", "null", "<na>", "#n/a", "#nv", "\\n", "?", "-", "–", "—"}
+# Thousands come in threes, with the other mark, an apostrophe or one of the spaces between them.
+WHOLE = r"(?:\d+|[1-9]\d{0,2}(?P<gap>(?!MARK)[.,'’ \u00a0\u202f\u2009])\d{3}(?:(?P=gap)\d{3})*)"
+NUMBER = rf"[-+]?(?:{WHOLE}(?:MARK\d*)?|MARK\d+)(?:[eE][-+]?\d+)?"
+NUMBERS = {mark: re.compile(NUMBER.replace("MARK", f"[{mark}]")) for mark in ".,"}
 
 
-def _number_pattern(mark: str, other: str) -> re.Pattern[str]:
-    # Thousands come in threes, with the other mark, an apostrophe or one of the spaces between them.
-    grouped = rf"[1-9]\d{{0,2}}(?P<gap>[{other}'’ \u00a0\u202f\u2009])\d{{3}}(?:(?P=gap)\d{{3}})*"
-    return re.compile(rf"[-+]?(?:(?:\d+|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?")
+def readings(cell: str) -> dict[str, float]:
+    """The cell's value under each decimal mark that makes it a number."""
+    cell = cell.strip().replace("\N{MINUS SIGN}", "-")
+    found = {mark: match for mark, number in NUMBERS.items() if (match := number.fullmatch(cell))}
+    return {mark: float(cell.replace(found[mark]["gap"] or "", "").replace(",", ".")) for mark in found}
 
 
-_NUMBERS = {mark: _number_pattern(mark, other) for mark, other in OTHER_MARK.items()}
+def doubt_about(cell: str) -> str:
+    """The question that a cell such as 1.234 or 1,234 raises, if it does."""
+    values = readings(cell)
+    choices = " or ".join(f'{value:g} (set decimal = "{mark}")' for mark, value in values.items())
+    return f"{cell.strip()!r} may mean {choices}" if len(set(values.values())) > 1 else ""
 
 
-def parse_number(cell: str, mark: DecimalMark) -> float | None:
-    match = _NUMBERS[mark].fullmatch(cell.strip().replace("\N{MINUS SIGN}", "-"))
-    if not match:
-        return None
-    digits = match[0].replace(match["gap"], "") if match["gap"] else match[0]
-    return float(digits.replace(",", "."))
-
-
-def parse_column(cells: Sequence[str], mark: DecimalMark) -> Array:
-    """`parse_number` for many cells, and faster. Cells that are not numbers are not finite."""
-    text, other = "".join(cells), OTHER_MARK[mark]
-    # float() takes underscores, and would take the other mark wherever it stands once that is removed.
-    if "_" not in text and (other not in text or all(map(_NUMBERS[mark].fullmatch, cells))):
-        marked = "," in text or other in text
-        plain = [cell.replace(other, "").replace(",", ".") for cell in cells] if marked else cells
-        with suppress(ValueError):
-            return np.fromiter(map(float, plain), float, len(cells))
-    return np.array([parse_number(cell, mark) for cell in cells], float)
-
-
-def is_number(cell: str) -> bool:
-    return parse_number(cell, ".") is not None or parse_number(cell, ",") is not None
-
-
-def doubt_about(cell: str) -> str | None:
-    """The question that a cell such as 1.234 or 1,234 raises. None if it has one reading at most."""
-    as_point, as_comma = parse_number(cell, "."), parse_number(cell, ",")
-    if as_point is None or as_comma is None or as_point == as_comma:
-        return None
-    return f'{quoted(cell)} may mean {as_point:g} (set decimal = ".") or {as_comma:g} (set decimal = ",")'
-
-
-def cell_problem(cell: str, mark: DecimalMark) -> str | None:
-    """Why a cell can't be used as a number, and the fix."""
-    value, shown = parse_number(cell, mark), quoted(cell)
-    if value is not None:
-        return None if abs(value) <= FLOAT32_MAX else f"{shown} does not fit in float32; rescale the column"
-    if missing := missing_problem(cell):
-        return missing
-    if cell.strip().lstrip("+-").lower() in ("inf", "infinity", "∞"):
-        return f"{shown} is not finite; give a number or delete the row"
-    if is_number(cell):
-        return (
-            f'{shown} is not a number when the decimal mark is "{mark}"; '
-            f'use one mark throughout, or set decimal = "{OTHER_MARK[mark]}" if that is the file\'s'
-        )
-    if re.fullmatch(r"#[A-Z0-9/]+[!?]|#+", cell.strip()):
-        return f"{shown} is a spreadsheet's error value; correct the cell there and save again"
-    if re.search(r"\d", cell):
-        return f"{shown} is not a number; write it plainly, like -1{mark}5, with no unit, % or currency sign"
-    return f"{shown} is not a number; correct it, or delete the row if it holds units, totals or a note"
-
-
-def missing_problem(cell: str) -> str | None:
-    if not cell.strip():
-        return "the cell is empty; fill it in or delete the row"
-    if cell.strip().lower() in MISSING:
-        return f"{quoted(cell)} marks a missing value; fill it in or delete the row"
-    return None
-
-
-def quoted(cell: str) -> str:
-    cell = cell.strip()
-    return repr(cell if len(cell) <= 40 else f"{cell[:40]}...")
+def cell_problem(cell: str, mark: str) -> str:
+    causes = {
+        "the cell is empty; fill it in or delete the row": not cell,
+        "{} marks a missing value; fill it in or delete the row": cell.lower() in MISSING,
+        "{} does not fit in float32; rescale the column": mark in readings(cell),
+        '{} is not a number when the decimal mark is "{}"; use one mark, or set `decimal`': readings(cell),
+        "{} is not finite; give a number or delete the row": re.fullmatch(r"(?i)[-+]?(inf(inity)?|∞)", cell),
+        "{} is a spreadsheet's error value; correct it there": re.fullmatch(r"#[A-Z0-9/]+[!?]|#+", cell),
+        "{} is not a number; write one with no unit, % or currency sign, delete the row, "
+        "or leave the column out by listing `inputs`": True,
+    }
+    return next(filter(causes.get, causes)).format(repr(cell[:40]), mark)
 
 
 def tidy(cell: str) -> str:
@@ -102,16 +55,40 @@ def loosely(name: str) -> str:
     return re.sub(r"[ _-]+", " ", tidy(name).casefold()).lstrip("# ")
 
 
-class Names:
-    """Finds columns or arrays by name. The exact spelling wins, because `t` and `T` may both be there."""
+def places_of(wanted: Sequence[str], names: Sequence[str]) -> list[list[int]]:
+    """Where each wanted name stands. The exact spelling wins, because `t` and `T` may both be there."""
+    places: dict[tuple[object, str], list[int]] = {}
+    for (place, name), spell in product(enumerate(names), (tidy, loosely)):
+        places.setdefault((spell, spell(name)), []).extend([place] if name else [])
+    return [places.get((tidy, tidy(name))) or places.get((loosely, loosely(name)), []) for name in wanted]
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.exact: dict[str, list[int]] = {}
-        self.loose: dict[str, list[int]] = {}
-        for place, name in enumerate(names):
-            if name:
-                self.exact.setdefault(tidy(name), []).append(place)
-                self.loose.setdefault(loosely(name), []).append(place)
 
-    def places_of(self, name: str) -> list[int]:
-        return self.exact.get(tidy(name)) or self.loose.get(loosely(name), [])
+def number_labels(
+    labels: Sequence[str], codes: Array, classes: int, error: Callable[[int, str], Exception], mark: str = "."
+) -> tuple[Array, tuple[str, ...]]:
+    """Each row's class, and each output's name. Row i has the label `labels[codes[i]]`."""
+
+    def refuse(wrong: Sequence[object] | Array, problem: str) -> None:
+        for row in np.flatnonzero(np.array(wrong, bool)[codes])[:1]:
+            raise error(int(row), problem.format(repr(names[codes[row]][:40])))
+
+    if len(labels) > 100 * classes:  # far more than stray spaces explain
+        raise error(0, f'{len(labels):,} different labels for {classes} outputs; try loss = "mse"')
+    names = [tidy(label) for label in labels]
+    refuse([name.lower() in MISSING for name in names], "the label {} is empty or missing; fill it in")
+    # The file's mark was judged by its inputs, which may all be whole numbers beside labels such as 1,0.
+    values = np.array([read.get(mark, max(read.values(), default=np.nan)) for read in map(readings, names)])
+    if not np.isnan(values).any():
+        refuse(
+            ~np.isin(values, range(classes)), f"the label {{}} is not a whole number from 0 to {classes - 1}"
+        )
+        return values.astype(np.int64)[codes], tuple(map(str, range(classes)))
+    distinct, numbers = np.unique(np.array(names, object), return_inverse=True)
+    if len(distinct) != classes:  # then a slip of the keyboard is likelier than a class of its own
+        refuse(np.isnan(values) & ~np.isnan(values).all(), "the label {} is text, but others are numbers")
+        first = {name.casefold(): name for name in reversed(names)}
+        refuse([first[name.casefold()] != name for name in names], "{} and a label above differ only in case")
+    if len(distinct) > classes:
+        problem = f"there are {len(distinct)} labels but only {classes} outputs; {{}} is the rarest"
+        refuse(numbers == np.bincount(numbers[codes]).argmin(), problem)
+    return numbers[codes], (*distinct, *(f"(unused {number})" for number in range(len(distinct), classes)))

@@ -7,13 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from stepmark.suite.aliases import Array
 from stepmark.suite.data.array_files import load_arrays, load_reference_arrays
-from stepmark.suite.data.class_labels import number_labels
 from stepmark.suite.data.row_counters import counts_rows
-from stepmark.suite.data.table_cells import DecimalMark
-from stepmark.suite.data.table_rows import Rows, read_rows
-from stepmark.suite.data.table_text import SAVE_AS_UTF8, Table, open_table, refuse_unnamed_measurements
+from stepmark.suite.data.table_cells import number_labels, readings
+from stepmark.suite.data.table_text import SAVE_AS_UTF8, TOP_LINES, Table, open_table
 from stepmark.suite.errors import InputError, nearest
 from stepmark.suite.spec.sources import Samples, StoredData
 
@@ -26,7 +23,7 @@ def load_file(
     targets: Sequence[str] | None,
     inputs: Sequence[str] | None,
     classes: int | None,
-    decimal: DecimalMark | None = None,
+    decimal: str | None = None,
     exclude: Sequence[str] = (),
 ) -> StoredData:
     """`classes` is the network's number of outputs for classification, and None for regression."""
@@ -41,42 +38,27 @@ def load_file(
             f"{path}: `targets` must name what to predict; {nearest('', filter(None, table.names))}"
         )
     if classes is not None and len(targets) > 1:
-        raise InputError(
-            f"{path}: classification takes one column of labels, but `targets` has {len(targets)}"
-        )
-    by_default = not inputs
-    if not inputs:
-        inputs = _other_columns(table, [*targets, *exclude])
-        refuse_unnamed_measurements(table)
-    columns = _columns(table, [*inputs, *targets])
-
-    if classes is None:
-        samples, names = _split(read_rows(table, columns, None, decimal), len(inputs)), tuple(targets)
-    else:
-        label = columns.pop()
-        rows = read_rows(table, columns, label, decimal)
-        y, names = number_labels(
-            rows.labels,
-            rows.label_codes,
-            classes,
-            lambda row, problem: table.error(rows.lines[row], problem, label),
-            rows.mark,
-        )
-        samples = Samples(rows.numbers, y)
-    if by_default and len(inputs) > 1:
-        _refuse_row_counter(table, samples.x, inputs, exclude)
-    return StoredData(path.name, samples, input_names=tuple(inputs), output_names=names)
+        raise InputError(f"{path}: classification takes one column of labels, but `targets` has more")
+    chosen = inputs or _other_columns(table, [*targets, *exclude])
+    samples, output_names = _samples(table, chosen, targets, classes, decimal)
+    for column, name in enumerate(chosen) if not inputs and len(chosen) > 1 else ():
+        if counts_rows(samples.x[:, column]):
+            fix = f"exclude = {json.dumps([*exclude, name], ensure_ascii=False)}, or list the columns to use in `inputs`"
+            problem = (
+                f"counts the rows, so a model could learn the table's order from it; leave it out with {fix}"
+            )
+            raise table.error(table.header_line, problem, *table.columns([name]))
+    return StoredData(path.name, samples, input_names=tuple(chosen), output_names=output_names)
 
 
 def load_reference(
-    path: Path, variables: Sequence[str], unknowns: Sequence[str], decimal: DecimalMark | None = None
+    path: Path, variables: Sequence[str], unknowns: Sequence[str], decimal: str | None = None
 ) -> Samples:
     """An equation's known solution, as float64 x [N, variables] and y [N, unknowns]."""
     with _reading(path) as suffix:
         if suffix == ".npz":
             return load_reference_arrays(path, variables, unknowns)
-        table = open_table(path, [*variables, *unknowns])
-    return _split(read_rows(table, _columns(table, [*variables, *unknowns]), None, decimal), len(variables))
+        return _samples(open_table(path, [*variables, *unknowns]), variables, unknowns, None, decimal)[0]
 
 
 @contextmanager
@@ -89,47 +71,38 @@ def _reading(path: Path) -> Iterator[str]:
         if not path.is_file():
             raise InputError(f"{path}: not a regular file")
         if path.suffix.lower() not in SUFFIXES:
-            raise InputError(
-                f"{path}: data must be in one of {', '.join(SUFFIXES)}; {SAVE_AS_UTF8}, or with numpy.savez"
-            )
+            raise InputError(f"{path}: data must be in one of {', '.join(SUFFIXES)}; {SAVE_AS_UTF8}")
         yield path.suffix.lower()
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror or error}") from error
 
 
 def _other_columns(table: Table, named: Sequence[str]) -> list[str]:
-    taken = set(_columns(table, named))
-    names = [name for column, name in enumerate(table.names) if name and column not in taken]
-    if not names:
-        raise table.error(
-            table.header_line, "every named column is a target or excluded, so no inputs are left"
-        )
+    """Columns before the first name are skipped as an index, unless fractions show that they are data."""
+    taken = set(table.columns(named))
+    if not (names := [name for column, name in enumerate(table.names) if name and column not in taken]):
+        raise table.error(table.header_line, "every column is a target or excluded, so no inputs are left")
+    for line, cells in table.rows(table.header_line, table.header_line + TOP_LINES):
+        for column, cell in enumerate(cells[: table.index_columns]):
+            if next(iter(readings(cell).values()), 0) % 1:
+                raise table.error(
+                    line, f"{cell!r} is in a column with no name; name it or list `inputs`", column
+                )
     return names
 
 
-def _refuse_row_counter(table: Table, x: Array, inputs: Sequence[str], exclude: Sequence[str]) -> None:
-    for name, values in zip(inputs, x.T, strict=True):
-        if counts_rows(values):
-            listed = json.dumps([*exclude, name], ensure_ascii=False)
-            problem = (
-                "counts the rows, so a model could learn the table's order from it; leave it out with "
-                f"exclude = {listed}, or list the columns to use in `inputs`"
-            )
-            raise table.error(table.header_line, problem, table.column(name))
+def _samples(
+    table: Table, inputs: Sequence[str], targets: Sequence[str], classes: int | None, decimal: str | None
+) -> tuple[Samples, tuple[str, ...]]:
+    from stepmark.suite.data.table_rows import read_rows  # pandas is slow to import
 
-
-def _columns(table: Table, names: Sequence[str]) -> list[int]:
-    chosen: dict[int, str] = {}
-    for name in names:
-        column = table.column(name)
-        if column in chosen:
-            twice = f"is asked for twice, as {chosen[column]!r} and {name!r}; use each column once"
-            raise table.error(table.header_line, twice, column)
-        chosen[column] = name
-    return list(chosen)
-
-
-def _split(rows: Rows, inputs: int) -> Samples:
-    return Samples(
-        np.ascontiguousarray(rows.numbers[:, :inputs]), np.ascontiguousarray(rows.numbers[:, inputs:])
+    used = table.columns([*inputs, *targets])
+    frame, mark = read_rows(table, used if classes is None else used[:-1], used, decimal)
+    x = np.column_stack([frame[column] for column in used[: len(inputs)]])
+    if classes is None:
+        return Samples(x, np.column_stack([frame[column] for column in used[len(inputs) :]])), tuple(targets)
+    codes, labels = frame[used[-1]].fillna("").factorize()
+    y, names = number_labels(
+        list(labels), codes, classes, lambda row, why: table.error(frame.index[row], why, used[-1]), mark
     )
+    return Samples(x, y), names

@@ -1,7 +1,6 @@
 import csv
 import io
 from contextlib import suppress
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepmark.suite.data import table_rows, table_text
-from stepmark.suite.data.table_rows import BlockReader
 from stepmark.suite.data.tables import load_file, load_reference
 from stepmark.suite.errors import InputError
 
@@ -120,10 +118,10 @@ def test_a_refusal_names_the_place_and_the_cause(load, content, message):
     ("content", "message"),
     [
         (SUMMED + "Total:,32,\n", "line 10.*empty"),
-        (SUMMED + "Average,4,12.5\n", "line 10, column 'name': 'average' marks a row of totals"),
+        (SUMMED + "Average,4,12.5\n", "line 10: this row is the total or the mean"),
         (SUMMED + ",32,100\n", "line 10: this row is the total"),
         (SUMMED.replace("p0", "Yhteensä,32,100\np0"), "line 2: this row is the total"),
-        (SUMMED.replace("p2", "Subtotal,2,19\np2"), "line 4.*'subtotal'"),
+        (SUMMED.replace("p4", "Subtotal,8,42\np4"), "line 6: this row is the total"),
         ('a,power,note\n1,2,"\n3,4,fine\n5,6,"\n7,8,x\n', 'line 2: a " opens a cell'),
         ('a,power,note\n1,2,"open\n' + "3,4,x\n" * 30_000, 'line 2: .* " never closed'),
         ("a,power,note\n1,2,\n1,058,3,\n", "line 3: .* has 4 cells"),
@@ -217,7 +215,7 @@ def test_lines_stay_right_when_cells_span_lines_and_blocks(load):
 
 @pytest.mark.parametrize(
     ("module", "limit"),
-    [(table_text, name) for name in ("MAX_TABLE_BYTES", "MAX_LINES", "MAX_LINE_CHARACTERS", "MAX_COLUMNS")]
+    [(table_text, name) for name in ("MAX_TABLE_BYTES", "MAX_LINES", "MAX_LINE_BYTES", "MAX_COLUMNS")]
     + [(table_rows, "MAX_VALUES")],
 )
 def test_limits(load, monkeypatch, module, limit):
@@ -266,17 +264,16 @@ def test_what_a_csv_writer_saves_comes_back_exactly(load, rows, separator, mark,
     ),
     classes=st.sampled_from([None, 3]),
 )
-def test_a_mangled_table_never_crashes_and_both_parsers_agree(load, form, edits, classes):
+def test_a_mangled_table_never_crashes_and_both_ways_of_splitting_agree(load, form, edits, classes):
     text = SAME_TABLE[form] if classes is None else SAME_TABLE[form].replace("25", "x").replace("27", "y")
     for place, insert in edits:
         place %= len(text)
         text = text[:place] + insert + text[place + 1 :]
 
-    def outcome():
+    def outcome(text):
         with suppress(InputError):
             data = load(text, classes=classes)
             return data.train.x.tolist(), data.train.y.tolist(), data.output_names
 
-    with patch.object(BlockReader, "_read_clean", return_value=None):
-        cell_by_cell = outcome()
-    assert outcome() == cell_by_cell
+    # A last line of spaces is no full row, so the text is split into cells before pandas sees it.
+    assert outcome(text + "\n") == outcome(text + "\n \n")
