@@ -9,7 +9,8 @@ from tokenize import TokenError
 import numpy as np
 
 from stepmark.suite.aliases import Array, Arrays
-from stepmark.suite.data.table_cells import FLOAT32_MAX, number_labels, places_of
+from stepmark.suite.data.class_labels import number_labels
+from stepmark.suite.data.table_cells import FLOAT32_MAX, places_of
 from stepmark.suite.data.table_text import MAX_VALUES
 from stepmark.suite.errors import InputError, nearest
 from stepmark.suite.spec.scaling import input_type

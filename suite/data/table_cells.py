@@ -1,13 +1,11 @@
-"""What a table's cells mean: numbers in either decimal convention, names, and class labels."""
+"""What a table's cells mean: numbers in either decimal convention, and names."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
-
-from stepmark.suite.aliases import Array
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 MISSING = {"", "na", "n/a", "n.a.", "nan", "null", "<na>", "#n/a", "#nv", "\\n", "?", "-", "–", "—"}
@@ -61,34 +59,3 @@ def places_of(wanted: Sequence[str], names: Sequence[str]) -> list[list[int]]:
     for (place, name), spell in product(enumerate(names), (tidy, loosely)):
         places.setdefault((spell, spell(name)), []).extend([place] if name else [])
     return [places.get((tidy, tidy(name))) or places.get((loosely, loosely(name)), []) for name in wanted]
-
-
-def number_labels(
-    labels: Sequence[str], codes: Array, classes: int, error: Callable[[int, str], Exception], mark: str = "."
-) -> tuple[Array, tuple[str, ...]]:
-    """Each row's class, and each output's name. Row i has the label `labels[codes[i]]`."""
-
-    def refuse(wrong: Sequence[object] | Array, problem: str) -> None:
-        for row in np.flatnonzero(np.array(wrong, bool)[codes])[:1]:
-            raise error(int(row), problem.format(repr(names[codes[row]][:40])))
-
-    if len(labels) > 100 * classes:  # far more than stray spaces explain
-        raise error(0, f'{len(labels):,} different labels for {classes} outputs; try loss = "mse"')
-    names = [tidy(label) for label in labels]
-    refuse([name.lower() in MISSING for name in names], "the label {} is empty or missing; fill it in")
-    # The file's mark was judged by its inputs, which may all be whole numbers beside labels such as 1,0.
-    values = np.array([read.get(mark, max(read.values(), default=np.nan)) for read in map(readings, names)])
-    if not np.isnan(values).any():
-        refuse(
-            ~np.isin(values, range(classes)), f"the label {{}} is not a whole number from 0 to {classes - 1}"
-        )
-        return values.astype(np.int64)[codes], tuple(map(str, range(classes)))
-    distinct, numbers = np.unique(np.array(names, object), return_inverse=True)
-    if len(distinct) != classes:  # then a slip of the keyboard is likelier than a class of its own
-        refuse(np.isnan(values) & ~np.isnan(values).all(), "the label {} is text, but others are numbers")
-        first = {name.casefold(): name for name in reversed(names)}
-        refuse([first[name.casefold()] != name for name in names], "{} and a label above differ only in case")
-    if len(distinct) > classes:
-        problem = f"there are {len(distinct)} labels but only {classes} outputs; {{}} is the rarest"
-        refuse(numbers == np.bincount(numbers[codes]).argmin(), problem)
-    return numbers[codes], (*distinct, *(f"(unused {number})" for number in range(len(distinct), classes)))

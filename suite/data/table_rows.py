@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,17 @@ from stepmark.suite.data.table_cells import FLOAT32_MAX, cell_problem, doubt_abo
 from stepmark.suite.data.table_text import MAX_VALUES, Table, check_limit
 from stepmark.suite.data.table_totals import find_totals
 
-OPTIONS: dict[str, Any] = {"header": None, "quoting": csv.QUOTE_NONE, "low_memory": False}
-OPTIONS |= {"skipinitialspace": True, "keep_default_na": False, "na_values": [""]}
+OPTIONS: dict[str, Any] = {"header": None, "quoting": csv.QUOTE_NONE, "skipinitialspace": True}
+OPTIONS |= {"keep_default_na": False, "na_values": [""]}
 if pd.__version__.startswith(("2.", "3.0.")):  # later versions round correctly without being asked
     OPTIONS["float_precision"] = "round_trip"
 
 
 def read_rows(
-    table: Table, numeric: Sequence[int], used: Sequence[int], decimal: str | None
+    table: Table, numeric: list[int], used: list[int], decimal: str | None
 ) -> tuple[pd.DataFrame, str]:
     """Columns by their place, as floats if in `numeric` and otherwise as text, and the decimal mark."""
-    check_limit(table.path, (len(table.ends) - table.header_line) * len(numeric), MAX_VALUES, "values")
+    check_limit(table.path, (len(table.lengths) - table.header_line) * len(numeric), MAX_VALUES, "values")
     header = table.header_line
     for line, cells in table.rows(0, header - 1):  # sorting a whole sheet moves its header down
         if len(cells) > max(used) and all(readings(cells[column]) for column in numeric):
@@ -31,9 +32,9 @@ def read_rows(
     frame = _read_frame(table, numeric, used, mark)
     if frame.empty:
         raise table.error(header, "there are no rows below this header")
-    for column in range(table.index_columns, len(table.names)):
-        if not table.names[column] and (filled := frame[column].notna()).any():
-            raise table.error(int(filled.idxmax()), "a value is in a column with no name; name it", column)
+    for column in frame.columns[table.index_columns :].astype(int):
+        for line in () if table.names[column] else frame[column].dropna().index[:1]:
+            raise table.error(line, "a value is in a column with no name; name it", column)
     for column in numeric:
         frame[column] = _numbers(table, frame[column], column, mark, guessed=not decimal)
     if (row := find_totals([frame[column].to_numpy() for column in numeric])) is not None:
@@ -41,7 +42,7 @@ def read_rows(
     return frame, mark
 
 
-def _find_mark(table: Table, numeric: Sequence[int]) -> str:
+def _find_mark(table: Table, numeric: list[int]) -> str:
     """The first number that can be read in only one way settles the decimal mark for the file."""
     doubt, marked = None, b"." in table.text or (b'"' if table.separator == "," else b",") in table.text
     for line, cells in table.rows(table.header_line) if marked else ():
@@ -59,41 +60,52 @@ def _find_mark(table: Table, numeric: Sequence[int]) -> str:
     return "."
 
 
-def _read_frame(table: Table, numeric: Sequence[int], used: Sequence[int], mark: str) -> pd.DataFrame:
-    ends, separator, width = table.ends[table.header_line - 1 :], table.separator, len(table.names)
-    body, lines = table.text[ends[0] :], np.flatnonzero(np.diff(ends) > 1) + table.header_line + 1
+def _read_frame(table: Table, numeric: list[int], used: list[int], mark: str) -> pd.DataFrame:
+    above, below = np.split(table.lengths, [table.header_line])
+    body, lines = table.text[above.sum() :], np.flatnonzero(below > 1) + len(above) + 1
+    separator, width, floats = table.separator, len(table.names), set(numeric)
     # pandas fills up short rows and does not count lines, so it is given only full rows of one line each.
     outline = body.translate(None, bytes(set(range(256)) - set(f'{separator}"\n'.encode())))
     full = outline.count(f"{separator * (width - 1)}\n".encode())
-    if separator not in ",;\t|" or full != len(lines) or len(outline) != len(ends) + full * (width - 1):
-        rows = dict(_full_rows(table, used))
-        body, lines, separator = "\n".join(["", *rows.values()]).encode(), np.array(list(rows)), "\0"
-    # Below a row of fractions pandas finds no truth values, and no integers, which would lose the sign of -0.
-    source = io.BytesIO(separator.join(["1e-1"] * width).encode() + body)
-    texts = dict.fromkeys(set(range(width)) - set(numeric), object)
-    frame = pd.read_csv(source, sep=separator, decimal=mark, dtype=texts, **OPTIONS)[1:].set_axis(lines)
+    if separator not in ",;\t|" or full != len(lines) or len(outline) != len(below) + full * (width - 1):
+        width = max(column for column, name in enumerate(table.names) if name) + 1
+        rows = dict(_full_rows(table, numeric, used, width))
+        body, lines, separator = "\n".join(rows.values()).encode(), np.array(list(rows)), "\0"
+    frame = _parse(body, separator, mark, [float if place in floats else object for place in range(width)])
+    frame.index = pd.Index(lines)
     for column in frame.select_dtypes(exclude=float):
         frame[column] = frame[column].str.strip().replace("", None)
     return frame.dropna(how="all")
 
 
-def _full_rows(table: Table, used: Sequence[int]) -> Iterator[tuple[int, str]]:
+def _parse(body: bytes, separator: str, mark: str, types: list[type]) -> pd.DataFrame:
+    """A column of floats comes as text if pandas finds anything else in it."""
+    # Unless a fraction heads its column, pandas takes TRUE for 1, and -0 for an integer without a sign.
+    text = b"\n".join([separator.join(["1e-1"] * len(types)).encode(), body])
+    options = {"sep": separator, "decimal": mark, **OPTIONS}
+    if not any(letter in body for letter in b"uUlL"):  # with no true or false, it may read in quick pieces
+        with suppress(ValueError):
+            return pd.read_csv(io.BytesIO(text), dtype=dict(enumerate(types)), **options)[1:]
+    texts = {place: kind for place, kind in enumerate(types) if kind is object}
+    return pd.read_csv(io.BytesIO(text), dtype=texts, low_memory=False, **options)[1:]
+
+
+def _full_rows(table: Table, numeric: list[int], used: list[int], width: int) -> Iterator[tuple[int, str]]:
     """A row may have more or fewer empty cells at its end than the header, and differ in nothing else."""
-    width, end = len(table.names), table.header_line
-    last = max(column for column, name in enumerate(table.names) if name)
+    end = table.header_line
     for line, cells in table.rows(table.header_line):
         for part in (part for cell in cells for part in cell.split("\n")[1:]) if line > end + 1 else ():
             pieces = part.split(None if table.separator == " " else table.separator)
-            if len(pieces) > max(*used, 1) and any(map(readings, pieces)):
+            if len(pieces) > max(*numeric, 1) and any(map(readings, pieces)):
                 raise table.error(end + 1, 'a " opens a cell that runs into the next rows; close it')
         end = line
         if "".join(cells).strip():
             # Cells that were pushed to the right would go unnoticed in a last column that nobody reads.
-            spare = cells[width:] + ([cells[last]] if len(cells) > width and last not in used else [])
-            if len(cells) <= last or "".join(spare).strip():
+            pushed = len(cells) > len(table.names) and width - 1 not in used
+            if len(cells) < width or "".join(cells[width - 1 if pushed else width :]).strip():
                 count = f"{table.separator.join(cells)[:40]!r} has {len(cells)} cell{'s' * (len(cells) > 1)}"
-                raise table.error(line, f"{count} where the header has {last + 1}; correct or delete the row")
-            yield line, "\0".join((cells + [""] * width)[:width]).replace("\n", "\v")
+                raise table.error(line, f"{count} where the header has {width}; correct or delete the row")
+            yield line, "\0".join(cells[:width]).replace("\n", "\v")
 
 
 def _numbers(table: Table, cells: pd.Series, column: int, mark: str, guessed: bool) -> pd.Series:

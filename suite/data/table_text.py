@@ -25,7 +25,7 @@ SAVE_AS_UTF8 = 'save it as UTF-8 text ("CSV UTF-8" in a spreadsheet)'
 class Table:
     path: Path
     text: bytes
-    ends: Array  # where each line ends in `text`
+    lengths: Array  # of each line in `text`, with its line end
     separator: str  # " " means any run of spaces
     names: tuple[str, ...] = ()  # "" for a column without one
     header_line: int = 0
@@ -78,12 +78,12 @@ def open_table(path: Path, wanted: Sequence[str]) -> Table:
     if b"\0" in text:
         raise InputError(f"{path}: has zero bytes, so it is binary or UTF-16; {SAVE_AS_UTF8}")
     text += b"" if text.endswith(b"\n") else b"\n"
-    check_limit(path, text.count(b"\n"), MAX_LINES, "lines")
-    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
-    lengths = np.diff(ends, prepend=-1) - 1
-    check_limit(path, lengths.max(), MAX_LINE_BYTES, f"bytes in line {lengths.argmax() + 1}")
-    declared = re.findall(r'(?i)^"?sep=([^\w\s"])', text[: ends[0]].decode())
-    tables = [Table(path, text, ends, separator) for separator in [*declared, *",;\t| "]]
+    ends = np.frombuffer(text, np.uint8) == ord("\n")
+    check_limit(path, int(np.count_nonzero(ends)), MAX_LINES, "lines")
+    lengths = np.diff(np.flatnonzero(ends).astype(np.int32), prepend=np.int32(-1))
+    check_limit(path, lengths.max() - 1, MAX_LINE_BYTES, f"bytes in line {lengths.argmax() + 1}")
+    declared = re.findall(r'(?i)^"?sep=([^\w\s"])', text[: lengths[0]].decode())
+    tables = [Table(path, text, lengths, separator) for separator in [*declared, *",;\t| "]]
     if headers := [found for table in tables for found in _headers(table, set(map(loosely, wanted)))]:
         return max(headers, key=lambda header: header[0])[1]
     raise InputError(f"{path}: empty, or no header with two or more names in its first {TOP_LINES} lines")

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from stepmark.suite.data.array_files import load_arrays, load_reference_arrays
+from stepmark.suite.data.class_labels import number_labels
 from stepmark.suite.data.row_counters import counts_rows
-from stepmark.suite.data.table_cells import number_labels, readings
+from stepmark.suite.data.table_cells import readings
 from stepmark.suite.data.table_text import SAVE_AS_UTF8, TOP_LINES, Table, open_table
 from stepmark.suite.errors import InputError, nearest
 from stepmark.suite.spec.sources import Samples, StoredData
@@ -43,10 +44,9 @@ def load_file(
     samples, output_names = _samples(table, chosen, targets, classes, decimal)
     for column, name in enumerate(chosen) if not inputs and len(chosen) > 1 else ():
         if counts_rows(samples.x[:, column]):
-            fix = f"exclude = {json.dumps([*exclude, name], ensure_ascii=False)}, or list the columns to use in `inputs`"
-            problem = (
-                f"counts the rows, so a model could learn the table's order from it; leave it out with {fix}"
-            )
+            listed = json.dumps([*exclude, name], ensure_ascii=False)
+            problem = "counts the rows, so a model could learn the table's order from it; leave it out with "
+            problem += f"exclude = {listed}, or list the columns to use in `inputs`"
             raise table.error(table.header_line, problem, *table.columns([name]))
     return StoredData(path.name, samples, input_names=tuple(chosen), output_names=output_names)
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepmark.suite.data import table_rows, table_text
+from stepmark.suite.data.table_totals import find_totals
 from stepmark.suite.data.tables import load_file, load_reference
 from stepmark.suite.errors import InputError
 
@@ -121,7 +122,7 @@ def test_a_refusal_names_the_place_and_the_cause(load, content, message):
         (SUMMED + "Average,4,12.5\n", "line 10: this row is the total or the mean"),
         (SUMMED + ",32,100\n", "line 10: this row is the total"),
         (SUMMED.replace("p0", "Yhteensä,32,100\np0"), "line 2: this row is the total"),
-        (SUMMED.replace("p4", "Subtotal,8,42\np4"), "line 6: this row is the total"),
+        (SUMMED.replace("p6", "Subtotal,18,69\np6"), "line 8: this row is the total"),
         ('a,power,note\n1,2,"\n3,4,fine\n5,6,"\n7,8,x\n', 'line 2: a " opens a cell'),
         ('a,power,note\n1,2,"open\n' + "3,4,x\n" * 30_000, 'line 2: .* " never closed'),
         ("a,power,note\n1,2,\n1,058,3,\n", "line 3: .* has 4 cells"),
@@ -137,6 +138,60 @@ def test_columns_that_are_not_read_hide_nothing(load, content, message):
 def test_ordinary_rows_are_not_taken_for_totals(load, values):
     text = "grade,a,power\n" + "average,0,0\n" * 2 + "".join(f"good,{v},{2 * v}\n" for v in values)
     assert load(text, inputs=["a"]).train.x[2:, 0].tolist() == values
+
+
+def as_text(values):
+    return "a,power\n" + "".join(f"{a:.2f},{power:.2f}\n" for a, power in values)
+
+
+@pytest.mark.parametrize("low", [5, -100], ids=["positive", "signed"])
+def test_rows_that_sum_up_others_are_known_without_a_word(load, low):
+    rows = np.random.default_rng(0).uniform(low, 100, (12, 2)).round(2)
+    total, mean, lowest = rows.sum(axis=0), rows.mean(axis=0), rows.min(axis=0)
+
+    def with_subtotals(groups):
+        return [row for group in np.split(rows, groups) for row in (*group, group.sum(axis=0))]
+
+    for values, line in [
+        ([*rows, total], 14),
+        ([*rows, mean], 14),
+        ([*rows, total, mean], 14),
+        ([*rows, mean, lowest], 14),
+        (with_subtotals(6), 4),
+        ([*with_subtotals(2), total], 8),
+    ]:
+        with pytest.raises(InputError, match=f"line {line}: this row is the total or the mean"):
+            load(as_text(values))
+
+
+def test_coarse_measurements_are_not_taken_for_totals():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        a, b = random.integers(-3, 4, (2, random.integers(4, 60))) / 1.0
+        assert find_totals([a, b, a + b]) is None
+        assert find_totals([a, 2 * a, 3 * a]) is None
+
+
+@pytest.mark.parametrize("note", ["", "plain", '"quoted"'])
+def test_numbers_are_read_to_the_last_bit(load, note):
+    random = np.random.default_rng(0)
+    values = random.normal(size=300) * 10.0 ** random.integers(-320, 30, 300)
+    cells = [*map(repr, values.tolist()), *(f"{value:.25e}" for value in values), "9007199254740993"]
+    data = load("a,power,note\n" + "".join(f"{cell},-0,{note}\n" for cell in cells), inputs=["a"])
+    assert data.train.x.tobytes() == np.array([float(cell) for cell in cells]).tobytes()
+    assert np.signbit(data.train.y).all()
+
+
+@pytest.mark.parametrize("word", ["True", "fALSE", "nan", "None"])
+def test_words_that_pandas_knows_are_neither_numbers_nor_empty(load, word):
+    for above, line in [("", 2), ("1,2\n", 3)]:
+        with pytest.raises(InputError, match=f"line {line}, column 'a': '{word}'"):
+            load(f"a,power\n{above}{word},{word}\n")
+
+
+def test_a_short_row_is_not_made_up_for_by_a_long_one(load):
+    with pytest.raises(InputError, match=r"line 2: .* has 2 cells"):
+        load("a,power,note\n1,2\n3,4,5,6\n", inputs=["a"])
 
 
 @pytest.mark.parametrize(("cell", "point", "comma"), [("1.234", 1.234, 1234), ("1,234", 1234, 1.234)])
