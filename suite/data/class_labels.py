@@ -1,92 +1,39 @@
-"""Class labels, numeric or text, as the numbers of a network's outputs."""
+"""Class labels of a table or an array, numeric or text, as the numbers of a network's outputs."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from stepmark.suite.aliases import Array
-from stepmark.suite.data.table_cells import (
-    OTHER_MARK,
-    DecimalMark,
-    missing_problem,
-    parse_number,
-    quoted,
-    tidy,
-)
-from stepmark.suite.errors import InputError
-
-SPELLINGS_PER_CLASS = 100  # far more than stray spaces explain
+from stepmark.suite.data.table_cells import MISSING, readings, tidy
 
 
 def number_labels(
-    labels: Sequence[str],
-    codes: Array,
-    classes: int,
-    error: Callable[[int, str], InputError],
-    mark: DecimalMark = ".",
+    labels: Sequence[str], codes: Array, classes: int, error: Callable[[int, str], Exception], mark: str = "."
 ) -> tuple[Array, tuple[str, ...]]:
-    """Each row's class number, and a name for each of the network's outputs.
+    """Each row's class, and each output's name. Row i has the label `labels[codes[i]]`."""
 
-    Row i's label is `labels[codes[i]]`, and `error(i, problem)` names that row's place in its file.
-    """
-    if len(labels) > SPELLINGS_PER_CLASS * classes:
-        raise error(
-            0,
-            f"there are {len(labels):,} different labels but the network has {classes} outputs; "
-            'to predict a quantity, use loss = "mse"',
-        )
+    def refuse(wrong: Sequence[object] | Array, problem: str) -> None:
+        for row in np.flatnonzero(np.array(wrong, bool)[codes])[:1]:
+            raise error(int(row), problem.format(repr(names[codes[row]][:40])))
+
+    if len(labels) > 100 * classes:  # far more than stray spaces explain
+        raise error(0, f'{len(labels):,} different labels for {classes} outputs; try loss = "mse"')
     names = [tidy(label) for label in labels]
-
-    def refuse(places: Sequence[int], problem: Callable[[str], str | None]) -> None:
-        if places:
-            row = int(np.isin(codes, places).argmax())
-            raise error(row, str(problem(names[codes[row]])))
-
-    refuse([place for place, name in enumerate(names) if missing_problem(name)], missing_problem)
-    values = [_label_value(name, mark) for name in names]
-    numeric = [place for place, value in enumerate(values) if value is not None]
-    if len(numeric) == len(names):
-        refuse(
-            [place for place, value in enumerate(values) if not _is_class(value, classes)],
-            lambda name: (
-                f"the label {quoted(name)} is not a whole number from 0 to {classes - 1}; the network has "
-                f"{classes} outputs, and classes are counted from 0"
-            ),
-        )
-        return np.array(values, np.int64)[codes], tuple(map(str, range(classes)))
-
-    distinct = sorted(set(names))
-    if len(distinct) != classes:  # then a slip of the keyboard is likelier than a class of its own
-        if numeric:
-            refuse(
-                [place for place, value in enumerate(values) if value is None],
-                lambda name: f"the label {quoted(name)} is text, but others are numbers; use one kind",
-            )
-        first: dict[str, str] = {}
-        refuse(
-            [place for place, name in enumerate(names) if first.setdefault(name.casefold(), name) != name],
-            lambda name: (
-                f"the labels {quoted(name)} and {quoted(first[name.casefold()])} differ only in case"
-            ),
-        )
-    numbers = {name: number for number, name in enumerate(distinct)}
-    y = np.array([numbers[name] for name in names], np.int64)[codes]
-    if len(distinct) > classes:
-        rarest = int(np.bincount(y).argmin())
-        listed = ", ".join(map(quoted, distinct[:10])) + (", ..." if len(distinct) > 10 else "")
-        raise error(
-            int((y == rarest).argmax()),
-            f"there are {len(distinct)} labels ({listed}) but the network has {classes} outputs; correct "
-            f"{quoted(distinct[rarest])}, the rarest, or give the last layer {len(distinct)} outputs",
-        )
-    return y, (*distinct, *(f"(unused {number})" for number in range(len(distinct), classes)))
-
-
-def _label_value(name: str, mark: DecimalMark) -> float | None:
+    refuse([name.lower() in MISSING for name in names], "the label {} is empty or missing; fill it in")
     # The file's mark was judged by its inputs, which may all be whole numbers beside labels such as 1,0.
-    value = parse_number(name, mark)
-    return parse_number(name, OTHER_MARK[mark]) if value is None else value
-
-
-def _is_class(value: float | None, classes: int) -> bool:
-    return value is not None and 0 <= value < classes and value.is_integer()
+    values = np.array([read.get(mark, max(read.values(), default=np.nan)) for read in map(readings, names)])
+    if not np.isnan(values).any():
+        refuse(
+            ~np.isin(values, range(classes)), f"the label {{}} is not a whole number from 0 to {classes - 1}"
+        )
+        return values.astype(np.int64)[codes], tuple(map(str, range(classes)))
+    distinct, numbers = np.unique(np.array(names, object), return_inverse=True)
+    if len(distinct) != classes:  # then a slip of the keyboard is likelier than a class of its own
+        refuse(np.isnan(values) & ~np.isnan(values).all(), "the label {} is text, but others are numbers")
+        first = {name.casefold(): name for name in reversed(names)}
+        refuse([first[name.casefold()] != name for name in names], "{} and a label above differ only in case")
+    if len(distinct) > classes:
+        problem = f"there are {len(distinct)} labels but only {classes} outputs; {{}} is the rarest"
+        refuse(numbers == np.bincount(numbers[codes]).argmin(), problem)
+    return numbers[codes], (*distinct, *(f"(unused {number})" for number in range(len(distinct), classes)))

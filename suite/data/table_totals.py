@@ -1,69 +1,66 @@
-"""Finds a spreadsheet's totals rows, which would otherwise be trained on as if they were measurements."""
+"""Finds a spreadsheet's rows of totals, subtotals and means, which would be trained on as measurements."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from stepmark.suite.aliases import Array
-from stepmark.suite.data.table_text import Table
 
-# These may be ordinary values too, so they count only when they stand once, at the foot of the table.
-SUMMARY_WORDS = frozenset(
-    {
-        "total",
-        "totals",
-        "totale",
-        "totaal",
-        "sum",
-        "suma",
-        "summe",
-        "somme",
-        "gesamt",
-        "итого",
-        "合计",
-        "合計",
-    }
-    | {"average", "avg", "mean", "median", "mittelwert", "moyenne", "min", "max"}
-)
-SUBTOTAL_WORDS = frozenset({"subtotal", "sub-total", "grand total", "zwischensumme", "sous-total", "小计"})
-FOOT_ROWS = 5
-ANY_WORD = re.compile("|".join(sorted(SUMMARY_WORDS | SUBTOTAL_WORDS)))
+ROUNDING = 1e-3  # of a sum, in a sheet that shows rounded numbers
+DWARFS = 2.1  # 3 ends 0, 1, 2, 3 and 1024 ends 1, 2, 4, ..., and neither is a total
+FEWEST_ABOVE = 6  # among fewer rows, one is their mean by chance too often
 
 
-class TotalsFinder:
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self.counts: Counter[tuple[int, str]] = Counter()
-        self.last_lines: dict[tuple[int, str], int] = {}
-
-    def note_words(self, column: int, cells: Sequence[str], lines: Sequence[int]) -> None:
-        if not ANY_WORD.search("\n".join(set(cells)).lower()):
-            return
-        for cell, line in zip(cells, lines, strict=True):
-            word = cell.lower().strip(" :")
-            if word in SUMMARY_WORDS or word in SUBTOTAL_WORDS:
-                self.counts[column, word] += 1
-                self.last_lines[column, word] = line
-
-    def refuse(self, numbers: Array, lines: Array) -> None:
-        foot = lines[-FOOT_ROWS:][0]
-        for (column, word), line in self.last_lines.items():
-            if word in SUBTOTAL_WORDS or (line >= foot and self.counts[column, word] == 1):
-                raise self.table.error(line, f"{word!r} marks a row of totals; delete the row", column)
-        sums = Counter(row for values in numbers.T if (row := _row_of_sum(values)) is not None)
-        for row, columns in sums.most_common(1):
-            if 2 * columns >= numbers.shape[1]:
-                raise self.table.error(lines[row], "this row is the total of the others; delete it")
+def find_totals(columns: Sequence[Array]) -> int | None:
+    """A row that sums others in half of the columns, or one of the last three that sums up in all."""
+    for find, fewest in ((_total, 1), (_subtotals, 2)):
+        for rows, votes in Counter(rows for values in columns for rows in find(values)).most_common(1):
+            if votes >= max(fewest, len(columns) / 2):
+                return rows[0]
+    foot = range(len(columns[0]))[FEWEST_ABOVE:][-3:] if len(columns) > 1 else ()
+    return next((row for row in foot if _sums_up(columns, row, 1) or _sums_up(columns, row, row)), None)
 
 
-def _row_of_sum(values: Array) -> int | None:
-    """The row that equals the sum of the rest, to within a sheet's rounding."""
-    sizes = np.abs(values)
-    row = int(sizes.argmax())
+def _total(values: Array) -> Iterator[tuple[int, ...]]:
+    row = int((sizes := np.abs(values)).argmax())
     size, sizes[row] = sizes[row], 0
-    # It must also dwarf the rest: 3 ends 0, 1, 2, 3 and 1024 ends 1, 2, 4, ..., and neither is a total.
-    if size > 2.1 * sizes.max() and abs(values.sum() - 2 * values[row]) <= 1e-3 * size:
-        return row
-    return None
+    if size > DWARFS * sizes.max() and abs(values.sum() - 2 * values[row]) <= ROUNDING * size:
+        yield (row,)
+
+
+def _subtotals(values: Array) -> Iterator[tuple[int, ...]]:
+    """Each sums the rows since the last. It takes one that dwarfs its rows, or several that differ."""
+    found, start, total, largest = dict[float, int](), 0, 0.0, max(values.max(), -values.min())
+    for row, value in enumerate(values[:100_000]):  # a longer search would cost more than the reading
+        if total and abs(value - total) <= ROUNDING * abs(total):
+            if row > start + 1 and float(f"{value:.1g}") != value:  # sums of one digit are met by chance
+                found[value] = row
+                if abs(value) > DWARFS * np.abs(values[start:row]).max():
+                    yield (row,)
+                if len(found) >= (2 if row >= len(values) - 2 else 3):
+                    yield tuple(found.values())
+                    return
+            start, total = row + 1, 0.0
+        elif abs(total := total + value) > 4 * largest:
+            return
+
+
+def _sums_up(columns: Sequence[Array], row: int, divisor: int) -> bool:
+    """The row is the sum above it over `divisor`, to its last digit, and no other row comes near that."""
+    own, others = 0.0, np.zeros(1)
+    for values in columns:
+        result = values[:row].sum() / divisor
+        if (miss := abs(values[row] - result)) > 0.51 * _last_digit(values[row]):
+            return False
+        spread, grid = values[:row].std() or 1.0, min(map(_last_digit, values[row - FEWEST_ABOVE : row + 1]))
+        # Coarse numbers meet by chance, so no match is closer than they can show. An exact mean shows more.
+        miss = max(miss, grid / 2) if miss > 1e-6 * grid else grid / 2 / divisor
+        own = max(own, miss / spread) if np.ptp(values[:row]) else own
+        others = np.maximum(others, np.abs(values[:row] - result) / spread)
+    margin = np.clip(600 / row, 3, 20)  # the more rows there are, the nearer some come
+    return bool(own and margin * own < others.min())
+
+
+def _last_digit(value: float) -> float:
+    return 10.0 ** -len(np.format_float_positional(value, 12, fractional=False, trim="-").partition(".")[2])
