@@ -38,7 +38,7 @@ def read_rows(
     for column in numeric:
         frame[column] = _numbers(table, frame[column], column, mark, guessed=not decimal)
     if (row := find_totals([frame[column].to_numpy() for column in numeric])) is not None:
-        raise table.error(frame.index[row], "this row is the total or the mean of other rows; delete it")
+        raise table.error(frame.index[row], "this row is a total or a summary of other rows; delete it")
     return frame, mark
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from math import isclose
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from stepmark.suite.aliases import Array
 ROUNDING = 1e-3  # of a sum, in a sheet that shows rounded numbers
 DWARFS = 2.1  # 3 ends 0, 1, 2, 3 and 1024 ends 1, 2, 4, ..., and neither is a total
 FEWEST_ABOVE = 6  # among fewer rows, one is their mean by chance too often
+LONGEST_SEARCH = 100_000  # rows; a longer one would cost more than the reading
 
 
 def find_totals(columns: Sequence[Array]) -> int | None:
@@ -19,7 +21,10 @@ def find_totals(columns: Sequence[Array]) -> int | None:
             if votes >= max(fewest, len(columns) / 2):
                 return rows[0]
     foot = range(len(columns[0]))[FEWEST_ABOVE:][-3:] if len(columns) > 1 else ()
-    return next((row for row in foot if _sums_up(columns, row, 1) or _sums_up(columns, row, row)), None)
+    for row in foot:
+        if _sums_up(columns, row, 1) or _sums_up(columns, row, row) or _ranks(columns, row):
+            return row
+    return None
 
 
 def _total(values: Array) -> Iterator[tuple[int, ...]]:
@@ -32,7 +37,7 @@ def _total(values: Array) -> Iterator[tuple[int, ...]]:
 def _subtotals(values: Array) -> Iterator[tuple[int, ...]]:
     """Each sums the rows since the last. It takes one that dwarfs its rows, or several that differ."""
     found, start, total, largest = dict[float, int](), 0, 0.0, max(values.max(), -values.min())
-    for row, value in enumerate(values[:100_000]):  # a longer search would cost more than the reading
+    for row, value in enumerate(values[:LONGEST_SEARCH]):
         if total and abs(value - total) <= ROUNDING * abs(total):
             if row > start + 1 and float(f"{value:.1g}") != value:  # sums of one digit are met by chance
                 found[value] = row
@@ -60,6 +65,15 @@ def _sums_up(columns: Sequence[Array], row: int, divisor: int) -> bool:
         others = np.maximum(others, np.abs(values[:row] - result) / spread)
     margin = np.clip(600 / row, 3, 20)  # the more rows there are, the nearer some come
     return bool(own and margin * own < others.min())
+
+
+def _ranks(columns: Sequence[Array], row: int) -> bool:
+    """The row is the least, the greatest or the median of those above it, in columns that seldom repeat."""
+    for statistic in (np.min, np.max, np.median) if row < LONGEST_SEARCH else ():
+        if all(isclose(values[row], statistic(values[:row]), rel_tol=1e-12) for values in columns):
+            is_copy = np.all([values[:row] == values[row] for values in columns], axis=0).any()
+            return not is_copy and sum(len(np.unique(values[:row])) > 0.8 * row for values in columns) > 1
+    return False
 
 
 def _last_digit(value: float) -> float:

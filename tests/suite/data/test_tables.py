@@ -119,10 +119,10 @@ def test_a_refusal_names_the_place_and_the_cause(load, content, message):
     ("content", "message"),
     [
         (SUMMED + "Total:,32,\n", "line 10.*empty"),
-        (SUMMED + "Average,4,12.5\n", "line 10: this row is the total or the mean"),
-        (SUMMED + ",32,100\n", "line 10: this row is the total"),
-        (SUMMED.replace("p0", "Yhteensä,32,100\np0"), "line 2: this row is the total"),
-        (SUMMED.replace("p6", "Subtotal,18,69\np6"), "line 8: this row is the total"),
+        (SUMMED + "Average,4,12.5\n", "line 10: this row is a total or a summary"),
+        (SUMMED + ",32,100\n", "line 10: this row is a total"),
+        (SUMMED.replace("p0", "Yhteensä,32,100\np0"), "line 2: this row is a total"),
+        (SUMMED.replace("p6", "Subtotal,18,69\np6"), "line 8: this row is a total"),
         ('a,power,note\n1,2,"\n3,4,fine\n5,6,"\n7,8,x\n', 'line 2: a " opens a cell'),
         ('a,power,note\n1,2,"open\n' + "3,4,x\n" * 30_000, 'line 2: .* " never closed'),
         ("a,power,note\n1,2,\n1,058,3,\n", "line 3: .* has 4 cells"),
@@ -157,10 +157,12 @@ def test_rows_that_sum_up_others_are_known_without_a_word(load, low):
         ([*rows, mean], 14),
         ([*rows, total, mean], 14),
         ([*rows, mean, lowest], 14),
+        ([*rows, lowest, rows.max(axis=0)], 14),
+        ([*rows[:11], np.median(rows[:11], axis=0)], 13),
         (with_subtotals(6), 4),
         ([*with_subtotals(2), total], 8),
     ]:
-        with pytest.raises(InputError, match=f"line {line}: this row is the total or the mean"):
+        with pytest.raises(InputError, match=f"line {line}: this row is a total or a summary"):
             load(as_text(values))
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepmark.reports.analysis.workloads import benchmarks_of
+from stepmark.reports.analysis.workloads import workloads_of
 from stepmark.reports.render.charts import Palette
 from stepmark.reports.render.learnt import learnt
 from stepmark.suite.loading.sampling import draw
@@ -48,7 +48,7 @@ def stored(problem, predict=first_column, weights=None):
     """The picture as results.json gives it back, having checked that it is small and can be drawn."""
     text = json.dumps(picture(problem, predict, weights or problem.weights), allow_nan=False)
     assert len(text) < 120_000
-    [benchmark] = benchmarks_of(made_up.results(made_up.trained(picture=json.loads(text))))
+    [benchmark] = workloads_of(made_up.results(made_up.trained(picture=json.loads(text))))
     drawn = learnt(benchmark, Palette(["alpha"]))
     assert drawn.charts or drawn.classes, drawn.note
     return json.loads(text)
