@@ -1,9 +1,9 @@
 """A table's rows as a pandas frame whose index is their line numbers."""
 
 import csv
-import io
 from collections.abc import Iterator
 from contextlib import suppress
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
@@ -80,14 +80,16 @@ def _read_frame(table: Table, numeric: list[int], used: list[int], mark: str) ->
 
 def _parse(body: bytes, separator: str, mark: str, types: list[type]) -> pd.DataFrame:
     """A column of floats comes as text if pandas finds anything else in it."""
-    # Unless a fraction heads its column, pandas takes TRUE for 1, and -0 for an integer without a sign.
-    text = b"\n".join([separator.join(["1e-1"] * len(types)).encode(), body])
     options = {"sep": separator, "decimal": mark, **OPTIONS}
-    if not any(letter in body for letter in b"uUlL"):  # with no true or false, it may read in quick pieces
-        with suppress(ValueError):
-            return pd.read_csv(io.BytesIO(text), dtype=dict(enumerate(types)), **options)[1:]
-    texts = {place: kind for place, kind in enumerate(types) if kind is object}
-    return pd.read_csv(io.BytesIO(text), dtype=texts, low_memory=False, **options)[1:]
+    with NamedTemporaryFile(prefix="stepmark-") as file:  # pandas reads a file on all cores, and bytes on one
+        # Unless a fraction heads its column, pandas takes TRUE for 1, and -0 for an integer without a sign.
+        file.writelines([separator.join(["1e-1"] * len(types)).encode(), b"\n", body])
+        file.flush()
+        if not any(letter in body for letter in b"uUlL"):  # with no true or false, it may read in pieces
+            with suppress(ValueError):
+                return pd.read_csv(file.name, dtype=dict(enumerate(types)), **options)[1:]
+        texts = {place: kind for place, kind in enumerate(types) if kind is object}
+        return pd.read_csv(file.name, dtype=texts, low_memory=False, **options)[1:]
 
 
 def _full_rows(table: Table, numeric: list[int], used: list[int], width: int) -> Iterator[tuple[int, str]]:

@@ -184,6 +184,15 @@ def test_numbers_are_read_to_the_last_bit(load, note):
     assert np.signbit(data.train.y).all()
 
 
+def test_a_table_that_pandas_reads_in_pieces_is_read_alike(load):
+    values = np.random.default_rng(0).normal(size=300_000).tolist()
+    text = "a,power\n" + "".join(f"{value!r},-0\n" for value in values)
+    data = load(text)
+    assert data.train.x[:, 0].tolist() == values and np.signbit(data.train.y).all()
+    with pytest.raises(InputError, match="line 300002, column 'power'"):
+        load(text + "1,x\n")
+
+
 @pytest.mark.parametrize("word", ["True", "fALSE", "nan", "None"])
 def test_words_that_pandas_knows_are_neither_numbers_nor_empty(load, word):
     for above, line in [("", 2), ("1,2\n", 3)]:
