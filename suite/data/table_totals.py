@@ -68,11 +68,14 @@ def _sums_up(columns: Sequence[Array], row: int, divisor: int) -> bool:
 
 
 def _ranks(columns: Sequence[Array], row: int) -> bool:
-    """The row is the least, the greatest or the median of those above it, in columns that seldom repeat."""
+    """It is the least, the greatest or the median of the rows above, and too fine to be so by chance."""
     for statistic in (np.min, np.max, np.median) if row < LONGEST_SEARCH else ():
         if all(isclose(values[row], statistic(values[:row]), rel_tol=1e-12) for values in columns):
             is_copy = np.all([values[:row] == values[row] for values in columns], axis=0).any()
-            return not is_copy and sum(len(np.unique(values[:row])) > 0.8 * row for values in columns) > 1
+            steps = [
+                np.ptp(values[:row]) / min(map(_last_digit, values[:FEWEST_ABOVE])) for values in columns
+            ]
+            return not is_copy and sum(count > 10 * row for count in steps) > 1
     return False
 
 

@@ -158,7 +158,7 @@ def test_rows_that_sum_up_others_are_known_without_a_word(load, low):
         ([*rows, total, mean], 14),
         ([*rows, mean, lowest], 14),
         ([*rows, lowest, rows.max(axis=0)], 14),
-        ([*rows[:11], np.median(rows[:11], axis=0)], 13),
+        ([*rows[3:], np.median(rows[3:], axis=0)], 11),
         (with_subtotals(6), 4),
         ([*with_subtotals(2), total], 8),
     ]:
