@@ -49,7 +49,7 @@ class Wrapper:
 class LateSchedule(Wrapper):
     def run(self, plan):
         steps = np.maximum(plan.first_step + np.arange(len(plan.rates)) - 1, 0)
-        return self.adapter.run(replace(plan, rates=schedules.learning_rates(self.stage, steps)))
+        return self.adapter.run(replace(plan, rates=self.stage.learning_rates(steps)))
 
 
 class DroppedShortBatch(Wrapper):
