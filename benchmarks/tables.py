@@ -16,7 +16,7 @@ import pandas as pd
 
 from stepmark.suite.data.tables import load_file
 
-REPEATS = 3
+REPEATS = 9
 # Each form: how a clean text is rewritten, and what pandas must be told to read it.
 FORMS: dict[str, tuple[Callable[[str], str], dict[str, str]]] = {
     "clean": (str, {}),

@@ -13,8 +13,12 @@ from stepmark.suite.data.table_cells import FLOAT32_MAX, cell_problem, doubt_abo
 from stepmark.suite.data.table_text import MAX_VALUES, Table, check_limit
 from stepmark.suite.data.table_totals import find_totals
 
-OPTIONS: dict[str, Any] = {"header": None, "quoting": csv.QUOTE_NONE, "skipinitialspace": True}
-OPTIONS |= {"keep_default_na": False, "na_values": [""]}
+OPTIONS: dict[str, Any] = {
+    "header": None,
+    "quoting": csv.QUOTE_NONE,
+    "keep_default_na": False,
+    "na_values": [""],
+}
 if pd.__version__.startswith(("2.", "3.0.")):  # later versions round correctly without being asked
     OPTIONS["float_precision"] = "round_trip"
 
@@ -80,7 +84,7 @@ def _read_frame(table: Table, numeric: list[int], used: list[int], mark: str) ->
 
 def _parse(body: bytes, separator: str, mark: str, types: list[type]) -> pd.DataFrame:
     """A column of floats comes as text if pandas finds anything else in it."""
-    options = {"sep": separator, "decimal": mark, **OPTIONS}
+    options = {"sep": separator, "decimal": mark, "skipinitialspace": b" " in body, **OPTIONS}
     with NamedTemporaryFile(prefix="stepmark-") as file:  # pandas reads a file on all cores, and bytes on one
         # Unless a fraction heads its column, pandas takes TRUE for 1, and -0 for an integer without a sign.
         file.writelines([separator.join(["1e-1"] * len(types)).encode(), b"\n", body])
@@ -115,7 +119,7 @@ def _numbers(table: Table, cells: pd.Series, column: int, mark: str, guessed: bo
     if cells.dtype != float:
         cells = cells.fillna("")
         values = cells.map({cell: readings(cell).get(mark, np.nan) for cell in cells.unique()})
-    for line in cells.index[~(values.abs() <= FLOAT32_MAX)][:1]:
+    for line in cells.index[~(np.abs(values.to_numpy()) <= FLOAT32_MAX)][:1]:
         cell = next(row for end, row in table.rows(table.header_line) if end == line)[column].strip()
         repeated = cell == table.names[column] and "the header is repeated here; delete this line"
         raise table.error(line, repeated or cell_problem(cell, mark), column)

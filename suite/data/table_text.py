@@ -96,12 +96,13 @@ def _headers(table: Table, wanted: set[str]) -> Iterator[tuple[tuple[int, int], 
     for (line, cells), (_, below) in zip(rows, [*rows[1:], (0, [])], strict=False):
         check_limit(table.path, len(cells), MAX_COLUMNS, f"columns in line {line}")
         cells = cells[1:] if table.separator == " " and cells[0] in ("#", "%") else cells
-        filled = [cell for cell in cells if cell.strip()]
+        if len(filled := [cell for cell in cells if cell.strip()]) < 2:
+            continue
         matches = len(wanted & set(map(loosely, filled)))
         words = sum(any(map(str.isalpha, cell)) and not readings(cell) for cell in filled)
         # Spaces are also in titles and names, so they only count as separators above a row of numbers.
         aligned = len(below) == len(cells) and any(map(readings, below)) and not {*",;|"} & {*"".join(cells)}
-        if len(filled) > 1 and (matches or 2 * words > len(filled)) and (table.separator != " " or aligned):
+        if (matches or 2 * words > len(filled)) and (table.separator != " " or aligned):
             # "Unnamed: 0" is what pandas calls an index that it has read back and saved again.
             names = tuple(re.sub(r"^(#|Unnamed: [\d.]+)$", "", tidy(cell)) for cell in cells)
             first = next((column for column, name in enumerate(names) if name), 0)
