@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from stepmark.backends import exporter, float32_rounding, session, worker_only
+from stepmark.backends import exporter, float32_rounding, worker_only
 from stepmark.backends.process.worker import WorkerError, cause_of
-from stepmark.backends.registry import REFERENCE_BACKEND
 from stepmark.runs.pool import SharedWorker, WorkerPool
 from stepmark.suite.aliases import Arrays, Formula
 from stepmark.suite.errors import InputError, NotInstalled, Unsupported, at
@@ -81,10 +80,10 @@ def _rounding(
 ) -> Arrays:
     """How far rounding can move each column of each output, in the user's units."""
     equation = problem.spec.equation
-    framework, reference = pool.framework(backend), pool.framework(REFERENCE_BACKEND)
+    framework = pool.framework(backend)
     arguments = (problem, formulas or (unknown_formulas(equation) if equation else None), expected.x)
     try:
-        reference.call(session.start, reference.setup)
+        reference = pool.reference()
     except NotInstalled:
         columns = framework.call(float32_rounding.column_rounding, framework.setup, *arguments)
     else:

@@ -34,12 +34,9 @@ def break_reference(monkeypatch):
         ("lacks", "not_installed", 0),
     ],
 )
-def test_a_reference_that_cannot_be_built_gives_its_cause(
-    bench, break_reference, monkeypatch, how, cause, code
-):
+def test_a_reference_that_cannot_be_built_gives_its_cause(bench, break_reference, how, cause, code):
     break_reference(f"reference {how}")
-    # It fails before it needs a framework.
-    monkeypatch.setattr("stepmark.runs.pool.REFERENCE_BACKEND", "toy")
+    bench.set(TOY_MISSING="")
     assert bench.stepmark("run", *TOY, "--mode", "eager", "--out", "out")[0] == code
     (cell,) = cells_in("out")
     assert (cell.status, cell.parity.status, cell.parity.cause) == ("ok", "unchecked", cause)
