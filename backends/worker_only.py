@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from stepmark.backends.process.calls import ByName
 
-__all__ = ["export_rounding", "pytest_host", "running", "trajectory"]
+__all__ = ["building", "export_rounding", "pytest_host", "running", "tracing", "trajectory"]
 
 
 class NamesIn:
@@ -16,10 +16,14 @@ class NamesIn:
 
 
 if TYPE_CHECKING:
+    from stepmark.backends.capture import tracing
     from stepmark.backends.onnx import running
     from stepmark.backends.reference import export_rounding, trajectory
     from stepmark.backends.user_code import pytest_host
+    from stepmark.backends.user_module import building
 else:
+    building = NamesIn("stepmark.backends.user_module.building")
+    tracing = NamesIn("stepmark.backends.capture.tracing")
     running = NamesIn("stepmark.backends.onnx.running")
     export_rounding = NamesIn("stepmark.backends.reference.export_rounding")
     trajectory = NamesIn("stepmark.backends.reference.trajectory")

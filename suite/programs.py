@@ -47,8 +47,9 @@ class _Builder:
         self.layer_outputs: dict[str, Node] = {}
 
     def forward(self, h: Node) -> Node:
-        layers = {layer.name: partial(layer.ops, self._purpose) for layer in self.spec.network}
-        return self.spec.network.forward(h, layers, self.layer_outputs)
+        network = self.spec.network.in_mode(self._purpose == "training")
+        layers = {layer.name: partial(layer.ops, self.graph, self._purpose) for layer in network}
+        return network.forward(h, layers, self.layer_outputs)
 
     def whole(self, value: Value, rows: slice | None = None) -> Node:
         """A value with a row for each input row. Adding to x * 0 leaves the batch size free in an export."""
@@ -105,7 +106,18 @@ def loss_program(spec: Spec) -> Program:
     builder = _Builder(spec, training=True)
     output = builder.forward(builder.x)
     y = builder.graph.input("y", () if spec.loss == "cross_entropy" else output.shape, batched=True)
+    if spec.loss == "cross_entropy" and len(output.shape) > 1:
+        output, y = _by_position(output, y, spec.class_axis)
     return Program({"loss": output.apply(spec.loss, y)})
+
+
+def _by_position(logits: Node, labels: Node, class_axis: int) -> tuple[Node, Node]:
+    """Each position that has a label becomes a row."""
+    graph, classes, rank = logits.graph, logits.shape[class_axis - 1], len(logits.shape) + 1
+    if class_axis != rank - 1:
+        logits = graph.shaped("permute", (logits,), ((0, *range(2, rank), 1),), ())
+    rows = graph.shaped("reshape", (logits,), ((-1, classes),), (classes,))
+    return rows, graph.shaped("reshape", (labels,), ((-1,),), ())
 
 
 def conditions_program(spec: Spec) -> Program:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ from stepmark.suite.errors import Unsupported
 from stepmark.suite.graph.nodes import Node, Value
 from stepmark.suite.programs import Program
 
-# A template over the operands {0}, {1}, ... and the attributes {a[0]}, ...; or a function from the
-# attributes to an operator, which is then called with the operands.
+# A template over the operands {0}, {1}, ... or {all} of them, and the attributes {a[0]}, ...; or a function
+# from the attributes to an operator, which is then called with the operands.
 Rule = str | Callable[..., Any]
 _modules = count()
 ARITHMETIC: dict[str, Rule] = {
@@ -40,7 +41,7 @@ ARITHMETIC: dict[str, Rule] = {
 class Target:
     rules: Mapping[str, Rule]
     names: Mapping[str, Any]  # what the templates refer to
-    constant: Callable[[Any], Any]  # from a float or an array
+    constant: Callable[[Any], Any]  # from a float, or an array whose whole numbers and truth values stay so
 
 
 @cache
@@ -52,14 +53,16 @@ def _folder() -> Path:
 
 def render(program: Program, target: Target) -> Callable[..., Any]:
     """A function from `program.inputs`, in order, to the tuple of its outputs."""
-    names = dict(target.names)
+    names = {"inf": inf, **target.names}
 
     def bind(value: Any) -> str:
         name = f"c{len(names)}"
         names[name] = value
         return name
 
-    def refer(value: Value) -> str:
+    def refer(value: Value | None) -> str:
+        if value is None:
+            return "None"
         return f"v{value.index}" if isinstance(value, Node) else bind(target.constant(value))
 
     inputs, lines = [], []
@@ -70,10 +73,12 @@ def render(program: Program, target: Target) -> Callable[..., Any]:
         operands = [refer(arg) for arg in node.args]
         if node.op == "row":
             expression = bind(target.constant(np.array([node.attrs], np.float32)))
+        elif node.op == "constant":
+            expression = bind(target.constant(node.attrs[0].values))
         elif (rule := target.rules.get(node.op)) is None:
             raise Unsupported(f"this backend has no rule for the op {node.op!r}")
         elif isinstance(rule, str):
-            expression = rule.format(*operands, a=node.attrs)
+            expression = rule.format(*operands, a=node.attrs, all=", ".join(operands))
         else:
             expression = f"{bind(rule(*node.attrs))}({', '.join(operands)})"
         lines.append(f"    {refer(node)} = {expression}\n")

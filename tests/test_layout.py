@@ -21,14 +21,19 @@ PARTS = [
     *("suite.data", "suite.loading", "suite.stats", "suite.storage"),
     *("backends.process", "backends.registry", "backends.session", "backends.exporter"),
     *("backends.float32_rounding", "backends.user_code"),
-    *("backends.pytorch", "backends.mindspore", "backends.onnx", "backends.reference"),
+    *("backends.user_module", "backends.capture"),
+    *("backends.pytorch", "backends.mindspore", "backends.port", "backends.onnx", "backends.reference"),
     *("backends.worker_only", "backends.launch"),
     *("reports.text", "reports.analysis", "reports.render"),
     *("settings", "runs", "cluster", "runner"),
     *("gate.pairs", "gate.specs", "gate.pytest_files", "gate.calibration", "gate.compare"),
     *("api", "pytest_plugin", "cli", "__main__"),
 ]
-FRAMEWORKS = {"torch": ("pytorch", "reference"), "mindspore": ("mindspore",), "onnxruntime": ("onnx",)}
+FRAMEWORKS = {
+    "torch": ("user_module", "capture", "pytorch", "reference"),
+    "mindspore": ("mindspore", "port"),
+    "onnxruntime": ("onnx",),
+}
 # Each backend has its own of these, which implement one protocol.
 PER_BACKEND = {"Compiled", "Eager", "compiled", "eager", "layers", "ops", "profiling", "runtime", "updates"}
 SOURCES = {

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from stepmark.backends.pytorch.arrays import fill, to_numpy
-from stepmark.backends.pytorch.layers import LOSSES, NetworkModule
+from stepmark.backends.pytorch.layers import NetworkModule, criterion
+from stepmark.backends.user_module.wrapper import UserModule
 from stepmark.suite.adapter import Plan
 from stepmark.suite.aliases import Array, Arrays, Formula
 from stepmark.suite.programs import probed_formulas
@@ -35,8 +36,8 @@ class Eager:
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self._spec, self._device = problem.spec, device
-        self._module = NetworkModule(problem.spec, device)
-        self._criterion = LOSSES[problem.spec.loss]()
+        self._module = (UserModule if problem.spec.module else NetworkModule)(problem.spec, device)
+        self._criterion = criterion(problem.spec)
         data = problem.training_rows()
         self._x, self._y = torch.from_numpy(data.x).to(device), torch.from_numpy(data.y).to(device)
         self.choices: Choices = {}
@@ -140,10 +141,8 @@ class Eager:
         ]
 
     def set_masks(self, masks: Arrays | None) -> None:
-        for layer in self._spec.network.of_type("dropout"):
-            self._module.layers[layer.name].mask = masks and torch.tensor(
-                masks[layer.name], device=self._device
-            )
+        tensors = {name: torch.tensor(mask, device=self._device) for name, mask in (masks or {}).items()}
+        self._module.set_masks(tensors or None)
 
     def reseed(self, seed: int) -> None:
         torch.manual_seed(seed)

@@ -1,6 +1,6 @@
 """A spec's layers and losses as torch.nn modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +72,11 @@ LOSSES: dict[str, Callable[[], nn.Module]] = {
 }
 
 
+def criterion(spec: Spec) -> Callable[[Tensor, Tensor], Tensor]:
+    loss = LOSSES[spec.loss]()
+    return loss if spec.class_axis == 1 else lambda output, y: loss(output.movedim(spec.class_axis, 1), y)
+
+
 class NetworkModule(nn.Module):
     """A spec's network, with its layers and tensors by their backend-neutral names."""
 
@@ -90,6 +95,10 @@ class NetworkModule(nn.Module):
     def _tensor(self, name: str) -> Tensor:
         layer, _, part = name.rpartition(".")
         return getattr(self.layers[layer], part)
+
+    def set_masks(self, masks: Mapping[str, Tensor] | None) -> None:
+        for layer in self.network.of_type("dropout"):
+            self.layers[layer.name].mask = masks and masks[layer.name]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network.forward(x, self.layers)

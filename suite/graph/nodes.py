@@ -7,19 +7,30 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from stepmark.suite.aliases import Shape
+from stepmark.suite.aliases import Array, Shape
 from stepmark.suite.graph.ops import OPS
 
 Value: TypeAlias = "Node | float"
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """Truth values, int64, or float64 that each backend rounds to its own precision."""
+
+    values: Array
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     graph: Graph
     index: int
-    op: str  # one of OPS, or a leaf: "input" or "row"
-    args: tuple[Value, ...]
-    attrs: tuple[Any, ...]  # numbers and tuples of numbers; only an input's is text
+    op: str  # one of OPS, or a leaf: "input", "row" or "constant"
+    args: tuple[Value, ...]  # None stands for an operand that is left out, such as a bias
+    attrs: tuple[Any, ...]  # only an input's holds text that a user wrote
     shape: Shape  # without the batch axis
     batched: bool  # False: one row stands for the whole batch
 
@@ -69,8 +80,18 @@ class Graph:
 
     def node(self, op: str, *args: Value, attrs: tuple[Any, ...] = ()) -> Node:
         """Raises InputError where the op can't take the operands' shapes."""
-        shape = OPS[op].shape([arg.shape if isinstance(arg, Node) else () for arg in args], *attrs)
+        rule = OPS[op].shape
+        assert rule, f"{op} has no shape rule"
+        shape = rule([arg.shape if isinstance(arg, Node) else () for arg in args], *attrs)
         return self._interned(op, args, attrs, shape, any(isinstance(a, Node) and a.batched for a in args))
+
+    def shaped(self, op: str, args: tuple[Value, ...], attrs: tuple[Any, ...], shape: Shape) -> Node:
+        """An op whose shape is known. It is never merged with an equal one, since it may change a buffer."""
+        node = self._nodes[object()] = Node(self, len(self._nodes), op, args, attrs, shape, True)
+        return node
+
+    def constant(self, constant: Constant) -> Node:
+        return self._interned("constant", (), (constant,), constant.shape, False)
 
     def input(self, name: Hashable, shape: Shape, batched: bool = False) -> Node:
         return self._interned("input", (), (name,), shape, batched)

@@ -13,6 +13,7 @@ import numpy as np
 
 from stepmark.suite.aliases import Array, Shape, Size2d
 from stepmark.suite.errors import InputError
+from stepmark.suite.graph.captured_ops import CAPTURED_OPS
 
 Shapes: TypeAlias = Sequence[Shape]
 # The first derivative of y = f(z), from the nodes z and y. Every higher one follows by Leibniz's rule.
@@ -23,7 +24,8 @@ Calculus: TypeAlias = Literal["sum", "difference", "product", "quotient", "weigh
 
 @dataclass(frozen=True)
 class Op:
-    shape: Callable[..., Shape]  # from the operands' shapes, then the attributes
+    # From the operands' shapes, then the attributes. None: only a captured module has it, and knows its shape.
+    shape: Callable[..., Shape] | None = None
     derivative: Slope | Calculus | None = None  # by an equation's points; None: no equation can use it
     meaning: Callable[..., Array] | None = None  # from the operands, then the attributes
 
@@ -144,8 +146,8 @@ OPS: dict[str, Op] = {
     "flatten": Op(lambda _, size: (size,)),
     "batch_norm": Op(_same),
     "batch_norm_frozen": Op(_same),  # in evaluation mode
-    "layer_norm": Op(_same),
-    "dropout": Op(_same),
+    "layer_norm": Op(_same),  # over the last axes
+    "dropout": Op(_same),  # it takes as many of its mask's first values as it needs
     "column": Op(_column, "linear"),
     "rows": Op(_same, "linear"),  # a range of the batch
     "row_mean": Op(_column, "linear"),
@@ -155,4 +157,10 @@ OPS: dict[str, Op] = {
     "mse": Op(_scalar),
     "mae": Op(_scalar),
     "cross_entropy": Op(_scalar),
+    **dict.fromkeys(CAPTURED_OPS, Op()),
 }
+# Ops whose value or slope jumps, so that rounding can tip an input to either side.
+KINKED_OPS = frozenset(
+    {"abs", "relu", "leaky_relu", "elu", "max_pool2d", "max_pool", "amax", "argmax", "maximum", "minimum"}
+    | {"clamp", "hardtanh", "hardswish", "hardsigmoid", "floor", "sign", "equal", "greater", "greater_equal"}
+)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepmark.suite.spec.captured import CapturedNetwork
 from stepmark.suite.spec.network import Network
 from stepmark.suite.spec.optimizers import Stage
 from stepmark.suite.spec.sources import Equation, FormulaData, StoredData
@@ -24,6 +25,11 @@ class Spec:
     full: bool = False
     hash: str = ""  # of everything that decides what is computed, the data included
     variant: Mapping[str, Any] = field(default_factory=dict)
+    class_axis: int = 1  # of the output, with the batch axis; for labels at each position it may be the last
+
+    @property
+    def module(self) -> CapturedNetwork | None:
+        return self.network if isinstance(self.network, CapturedNetwork) else None
 
     @property
     def equation(self) -> Equation | None:

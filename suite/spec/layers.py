@@ -59,7 +59,7 @@ class Layer:
         """Raises InputError where the layer can't take its inputs."""
         graph = Graph()
         inputs = (graph.input(str(i), shape, batched=True) for i, shape in enumerate(self.in_shapes))
-        return self.ops("training", *inputs).shape
+        return self.ops(graph, "training", *inputs).shape
 
     @property
     def parameters(self) -> dict[str, Shape]:
@@ -74,9 +74,14 @@ class Layer:
     def statistics(self) -> dict[str, Shape]:
         return {f"{self.name}.{name}": self.in_shape[:1] for name in self.kind.statistics}
 
-    def ops(self, purpose: Purpose, *inputs: Node) -> Node:
-        """Adds the layer's ops to the graph of its inputs."""
-        graph = inputs[0].graph
+    @property
+    def multiplications(self) -> int:
+        """By a weight, in the forward pass of one row. A norm layer's are not counted."""
+        weight = None if self.kind.normalises else self.kind.weight
+        return prod(self.out_shape) * prod(weight(self)[1:]) if weight else 0
+
+    def ops(self, graph: Graph, purpose: Purpose, *inputs: Node) -> Node:
+        """Adds the layer's ops to the graph."""
         weights = [graph.input(name, shape) for name, shape in (self.parameters | self.statistics).items()]
         output = self.kind.ops(self, purpose, *inputs, *weights)
         assert isinstance(output, Node)

@@ -26,11 +26,14 @@ class Distribution:
 @dataclass(frozen=True)
 class Network:
     layers: tuple[Layer, ...]  # each comes after its inputs, and the last gives the network's output
-    init: Distribution
-    bias_init: Distribution
+    init: Distribution | None = None  # None: a user's module draws its own weights
+    bias_init: Distribution | None = None
 
     def __iter__(self) -> Iterator[Layer]:
         return iter(self.layers)
+
+    def in_mode(self, training: bool) -> "Network":
+        return self
 
     @cached_property
     def _steps(self) -> list[tuple[str, tuple[str, ...], list[str]]]:
@@ -65,6 +68,10 @@ class Network:
         return self.layers[0].in_shape
 
     @property
+    def takes_tokens(self) -> bool:
+        return False
+
+    @property
     def parameters(self) -> dict[str, Shape]:
         return {name: shape for layer in self for name, shape in layer.parameters.items()}
 
@@ -78,12 +85,7 @@ class Network:
 
     @property
     def multiplications(self) -> int:
-        """Multiplications by a weight in the forward pass of one row, without those of norm layers."""
-        return sum(
-            prod(layer.out_shape) * prod(layer.kind.weight(layer)[1:])
-            for layer in self
-            if layer.kind.weight and not layer.kind.normalises
-        )
+        return sum(layer.multiplications for layer in self)
 
     def of_type(self, *types: str) -> list[Layer]:
         return [layer for layer in self if layer.type in types]

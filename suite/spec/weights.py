@@ -42,6 +42,7 @@ def _sized(initialiser: Distribution, fan_in: int, fan_out: int) -> Distribution
 
 def initial_weights(network: Network, random: np.random.Generator) -> Arrays:
     """Parameters and running statistics. Norm layers start as the identity whatever the initialiser is."""
+    assert network.init and network.bias_init
     weights = {}
     for layer in network:
         for name, shape in (layer.parameters | layer.statistics).items():

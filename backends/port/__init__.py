@@ -1,0 +1,1 @@
+"""Writing a captured module as MindSpore source, and checking that source."""

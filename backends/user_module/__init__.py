@@ -1,0 +1,1 @@
+"""A user's own PyTorch module: building it, and running it as it is."""
