@@ -13,7 +13,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from stepmark.backends.mindspore.ops import to_numpy
-from stepmark.backends.mindspore.trainer import Trainer, fill, row_numbers, variables
+from stepmark.backends.mindspore.trainer import Trainer, row_numbers
 from stepmark.suite.adapter import Plan
 from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.programs import loss_program, network_program
@@ -30,11 +30,6 @@ class Compiled(Trainer):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         spec = self._spec
-        for layer in spec.network.of_type("dropout"):
-            self._dropout |= variables(
-                {f"{layer.name}.mask": (spec.largest_batch, *layer.in_shape), "native_dropout": ()}
-            )
-        self.set_masks(None)
         self._program = loss_program(spec)
         small = spec.work_per_step < UNROLL_BELOW_WORK and len(self._program.nodes) < UNROLL_BELOW_OPS
         self.steps_per_call = UNROLL if small and not self._dropout else 1
@@ -47,12 +42,7 @@ class Compiled(Trainer):
     def reseed(self, seed: int) -> None:
         """A dropout kernel takes its seed when it is built, so the graphs are built anew."""
         self._seed = seed
-        program = self._bound(self._program)
-
-        def loss(x: Tensor, y: Tensor) -> Tensor:
-            return program(x, y)[0]
-
-        self._loss_and_gradients = ms.value_and_grad(loss, None, self._weights)
+        self._loss_and_gradients = self._differentiated(self._program)
         self._steps, self._gradient = cache(self._steps_graph), cache(self._gradient_graph)
         self._probe = cache(lambda: self._prober(ms.jit))
 
@@ -104,14 +94,11 @@ class Compiled(Trainer):
         return np.concatenate([to_numpy(loss) for loss in losses])
 
     def gradient(self, parameters: Array, rows: Array | None) -> tuple[float, Array]:
+        if self._spec.module and not self._stage.searches_line:
+            # Only parity asks, and holds the compiled step to this. Op by op, it costs no second compilation.
+            return super().gradient(parameters, rows)
         both = to_numpy(self._gradient()(Tensor(parameters), *self._batch(row_numbers(rows))))
         return float(both[0]), both[1:]
-
-    def set_masks(self, masks: Arrays | None) -> None:
-        for layer in self._spec.network.of_type("dropout"):
-            mask = self._dropout[f"{layer.name}.mask"]
-            fill(mask, masks[layer.name] if masks else np.zeros(mask.shape))
-            fill(self._dropout["native_dropout"], np.array(masks is None))
 
     def predict(self, x: Array) -> Array:
         return to_numpy(self._network(Tensor(x), None)[0])

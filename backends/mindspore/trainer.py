@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor
 from mindspore.ops import assign
@@ -16,6 +17,7 @@ from stepmark.suite.rendering import render
 from stepmark.suite.spec.formula import parts
 from stepmark.suite.spec.optimizers import Stage
 from stepmark.suite.spec.problem import Problem
+from stepmark.suite.spec.weights import unflatten
 
 
 def variable(name: str, value: Array, trained: bool = False) -> Parameter:
@@ -37,12 +39,18 @@ def variables(shapes: Mapping[str, Shape], trained: bool = False) -> dict[str, P
 
 class Trainer:
     steps_per_call = 1
+    _loss_and_gradients: Callable[[Tensor, Tensor], Any]
 
     def __init__(self, problem: Problem, tensors: dict[str, Parameter] | None = None) -> None:
+        """`tensors` are those of mindspore.nn cells, which then hold the masks too."""
         self._spec, network = problem.spec, problem.spec.network
         self._tensors = tensors or variables(network.parameters, trained=True) | variables(network.statistics)
         self._weights = tuple(self._tensors[name] for name in network.parameters)
         self._dropout: dict[str, Parameter] = {}
+        for layer in () if tensors else network.of_type("dropout"):
+            self._dropout |= variables({f"{layer.name}.mask": (self._spec.largest_batch, *layer.out_shape)})
+        if self._dropout:
+            self._dropout["native_dropout"] = variable("native_dropout", np.ones((), np.float32))
         self._slots: dict[str, Parameter] = {}
         self._seed = 1
         self._stages: dict[Stage, tuple[dict[str, Parameter], updates.Update]] = {}
@@ -73,6 +81,15 @@ class Trainer:
 
         return call
 
+    def _differentiated(self, program: Program) -> Callable[[Tensor, Tensor], Any]:
+        """A loss program as a function of x and y that also gives the weights' gradients."""
+        function = self._bound(program)
+
+        def loss(x: Tensor, y: Tensor) -> Tensor:
+            return function(x, y)[0]
+
+        return ms.value_and_grad(loss, None, self._weights)
+
     def _batch(self, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         return (self._x, self._y) if rows is None else (self._x.gather(rows, 0), self._y.gather(rows, 0))
 
@@ -98,6 +115,18 @@ class Trainer:
 
     def set_points(self, points: Array) -> None:
         fill(self._x, points)
+
+    def set_masks(self, masks: Arrays | None) -> None:
+        for layer in self._spec.network.of_type("dropout"):
+            mask = self._dropout[f"{layer.name}.mask"]
+            fill(mask, masks[layer.name] if masks else np.zeros(mask.shape))
+            fill(self._dropout["native_dropout"], np.array(masks is None))
+
+    def gradient(self, parameters: Array, rows: Array | None) -> tuple[float, Array]:
+        for name, value in unflatten(parameters, self._spec.network.parameters).items():
+            fill(self._tensors[name], value)
+        loss, gradients = self._loss_and_gradients(*self._batch(row_numbers(rows)))
+        return float(to_numpy(loss)), np.concatenate([each.asnumpy().ravel() for each in gradients])
 
     def _prober(
         self, wrap: Callable[[Any], Any] = lambda function: function

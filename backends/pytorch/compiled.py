@@ -28,6 +28,7 @@ from stepmark.suite.training.schedules import update_terms
 
 _ROW_TABLE = 2**20
 STEPS_PER_CUDA_GRAPH = 8
+UNFUSED_FROM_WORK = 2e7
 
 
 class Compiled:
@@ -40,7 +41,9 @@ class Compiled:
         normalises = not self._on_gpu and bool(spec.network.of_type("batch_norm", "layer_norm"))
         self._channels_last = bool(spec.network.of_type("conv2d")) and not normalises
         # With no norm layer to fuse, the library's own convolutions and pools are faster on a CPU.
-        self._fused = self._on_gpu or not self._channels_last
+        convolves = bool(spec.network.of_type("convolution", "transposed_convolution"))
+        large = convolves and spec.work_per_step >= UNFUSED_FROM_WORK
+        self._fused = self._on_gpu or not (self._channels_last or large)
         self.steps_per_call = STEPS_PER_CUDA_GRAPH if self._on_gpu else 1
         self._loss, self._network = self._function(loss_program(spec)), self._function(network_program(spec))
         self._calls: dict[object, Call] = {}
@@ -53,7 +56,7 @@ class Compiled:
             self._model["y"] = torch.from_numpy(data.y).to(device)
         for layer in spec.network.of_type("dropout"):
             self._model |= {
-                f"{layer.name}.mask": zeros(spec.largest_batch, *layer.in_shape),
+                f"{layer.name}.mask": zeros(spec.largest_batch, *layer.out_shape),
                 "native_dropout": zeros(()) + 1,
             }
 

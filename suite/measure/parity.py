@@ -79,7 +79,7 @@ def dropout_masks(problem: Problem) -> Arrays:
     spec, random = problem.spec, generator(problem.seed, "masks")
     return {
         layer.name: (
-            (random.random((spec.largest_batch, *layer.in_shape)) >= layer.p) / (1 - layer.p)
+            (random.random((spec.largest_batch, *layer.out_shape)) >= layer.p) / (1 - layer.p)
         ).astype(np.float32)
         for layer in spec.network.of_type("dropout")
     }
