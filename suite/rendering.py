@@ -60,7 +60,7 @@ def render(program: Program, target: Target) -> Callable[..., Any]:
         names[name] = value
         return name
 
-    def refer(value: Value | None) -> str:
+    def refer(value: "Value | None") -> str:
         if value is None:
             return "None"
         return f"v{value.index}" if isinstance(value, Node) else bind(target.constant(value))
