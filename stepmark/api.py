@@ -15,6 +15,7 @@ from stepmark.reports.analysis.frames import Frames
 from stepmark.reports.analysis.frames import load_results as load_results
 from stepmark.runner import run_and_report
 from stepmark.runs import folders, selection
+from stepmark.runs.pool import WorkerPool
 from stepmark.runs.progress import Silent, Terminal
 from stepmark.settings import config, sweeps
 from stepmark.settings.options import Options, split_names
@@ -69,9 +70,14 @@ def load_spec(
     data_dir: Place | None = None,
 ) -> Spec:
     """Loads a reference model by name, or a .toml file. `variant` gives keys one value, as `--set` does."""
-    return loading.load_spec(
-        os.fspath(source), full=full, data_dir=_data_dir(data_dir), variant=_plain(dict(variant or {}))
-    )
+    with WorkerPool(Options(pythons=config.interpreters())) as pool:
+        return loading.load_spec(
+            os.fspath(source),
+            full=full,
+            data_dir=_data_dir(data_dir),
+            variant=_plain(dict(variant or {})),
+            capture=pool.capture,
+        )
 
 
 def build_spec(
@@ -80,12 +86,12 @@ def build_spec(
     """Builds a spec from the tables that a file would hold. Paths are relative to the working directory."""
     if not (isinstance(name, str) and name.strip() and isinstance(tables, Mapping)):
         raise InputError("build_spec takes a name, and then a dict of the spec's tables")
-    with at(name):
+    with at(name), WorkerPool(Options(pythons=config.interpreters())) as pool:
         tables = _plain(dict(tables))
         if isinstance(parent := tables.get("extends"), str):
             with at("extends"):
                 tables = spec_files.merge(spec_files.read(spec_files.find(parent)), dict(tables))
-        return loading.build_spec(name, tables, full=full, data_dir=_data_dir(data_dir))
+        return loading.build_spec(name, tables, full=full, data_dir=_data_dir(data_dir), capture=pool.capture)
 
 
 def _specs(

@@ -2,21 +2,43 @@
 
 import signal
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Exit, Option
 
 from stepmark import __version__
+from stepmark.backends.process.worker import WorkerError
 from stepmark.cli import flags
 from stepmark.cli.gate_command import gate
 from stepmark.suite.errors import ExitCode, InputError
+
+if TYPE_CHECKING:
+    from stepmark.settings.options import Options
+    from stepmark.suite.spec import Spec
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 SomeSpecs = Annotated[list[str], Argument(metavar="SPEC...", help="Reference models' names or .toml files.")]
+
+
+def _load(
+    sources: Sequence[str] | None,
+    options: "Options",
+    full: bool,
+    data_dir: Path | None,
+    variants: Sequence[Mapping[str, Any]] = ({},),
+) -> "list[Spec]":
+    from stepmark.runs.pool import WorkerPool
+    from stepmark.suite.loading.specs import load_specs
+
+    with WorkerPool(options) as pool:
+        return load_specs(
+            sources or (), full=full, data_dir=data_dir, variants=variants, capture=pool.capture
+        )
 
 
 def _version(asked: bool) -> None:
@@ -76,7 +98,6 @@ def run(
     from stepmark.settings import config, sweeps
     from stepmark.settings.options import Options, split_names
     from stepmark.suite.adapter import MODES
-    from stepmark.suite.loading.specs import load_specs
 
     command = folders.without_place(sys.argv[1:])
     if resume and not specs:
@@ -104,12 +125,7 @@ def run(
         pythons=config.interpreters_for_run(python or (), cluster),
         command=command,
     )
-    raise Exit(
-        run(
-            load_specs(specs or (), full=full, data_dir=data_dir, variants=sweeps.variants(sweep or ())),
-            options,
-        )
-    )
+    raise Exit(run(_load(specs, options, full, data_dir, sweeps.variants(sweep or ())), options))
 
 
 @app.command("list")
@@ -124,12 +140,15 @@ def list_models() -> None:
 
 
 @app.command()
-def check(specs: SomeSpecs, full: flags.Full = False, data_dir: flags.DataDir = None) -> None:
+def check(
+    specs: SomeSpecs, full: flags.Full = False, python: flags.Pythons = None, data_dir: flags.DataDir = None
+) -> None:
     """Validate specs and their data; print layers, shapes and parameter counts."""
     from stepmark.cli.check_command import check
-    from stepmark.suite.loading.specs import load_specs
+    from stepmark.settings import config
+    from stepmark.settings.options import Options
 
-    check(load_specs(specs, full=full, data_dir=data_dir))
+    check(_load(specs, Options(pythons=config.interpreters(python or ())), full, data_dir))
 
 
 @app.command()
@@ -150,13 +169,12 @@ def parity(
     from stepmark.cli.parity_command import parity
     from stepmark.settings import config
     from stepmark.settings.options import Options, split_names
-    from stepmark.suite.loading.specs import load_specs
 
     backends, modes, devices = map(split_names, (backend, mode, device))
     options = Options(
         backends, modes, devices, threads, seeds, timeout, pythons=config.interpreters(python or ())
     )
-    raise Exit(parity(load_specs(specs or (), full=full, data_dir=data_dir), options, weights))
+    raise Exit(parity(_load(specs, options, full, data_dir), options, weights))
 
 
 @app.command()
@@ -176,14 +194,35 @@ def export(
     from stepmark.cli.export_command import export
     from stepmark.settings import config
     from stepmark.settings.options import Options, split_names
-    from stepmark.suite.loading.specs import load_spec
 
     options = Options(
         (backend,), devices=("cpu",), processes=1, inference=False, pythons=config.interpreters(python or ())
     )
-    raise Exit(
-        export(load_spec(spec, full=full, data_dir=data_dir), options, out, weights, split_names(outputs))
+    raise Exit(export(_load([spec], options, full, data_dir)[0], options, out, weights, split_names(outputs)))
+
+
+@app.command()
+def port(
+    spec: Annotated[str, Argument(metavar="SPEC", help="A .toml file that names a PyTorch module.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for model.py and model.ckpt.")],
+    weights: flags.Weights = None,
+    full: flags.Full = False,
+    python: flags.Pythons = None,
+    data_dir: flags.DataDir = None,
+) -> None:
+    """Write a PyTorch module as MindSpore source, and hold it to the original."""
+    from stepmark.cli.port_command import port
+    from stepmark.settings import config
+    from stepmark.settings.options import Options
+
+    options = Options(
+        ("mindspore",),
+        devices=("cpu",),
+        processes=1,
+        inference=False,
+        pythons=config.interpreters(python or ()),
     )
+    raise Exit(port(_load([spec], options, full, data_dir)[0], options, out, weights))
 
 
 app.command()(gate)
@@ -231,6 +270,9 @@ def main() -> None:
     except InputError as error:
         print(f"stepmark: {error}", file=sys.stderr)
         sys.exit(ExitCode.BAD_INPUT)
+    except WorkerError as error:
+        print(f"stepmark: {error}", file=sys.stderr)
+        sys.exit(ExitCode.CRASHED)
     except MemoryError as error:
         print(f"stepmark: out of memory. {error}".rstrip(), file=sys.stderr)
         sys.exit(ExitCode.CRASHED)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stepmark.suite.spec import Spec
-from stepmark.suite.spec.sources import Equation, FormulaData
+from stepmark.suite.spec.sources import Equation, FormulaData, RandomData
 from stepmark.suite.storage.model_record import model_record
 
 
@@ -13,6 +13,8 @@ def _columns(spec: Spec) -> tuple[Sequence[str], Sequence[str]]:
         return data.variables, data.unknowns
     if isinstance(data, FormulaData):
         return list(data.inputs), list(data.outputs)
+    if isinstance(data, RandomData):
+        return (), ()
     return data.input_names, data.output_names
 
 
@@ -31,6 +33,10 @@ def check(specs: Sequence[Spec]) -> None:
             print(f"  target   {metric} {'>=' if metric == 'accuracy' else '<='} {bound:g}")
         rows = [("layer", "type", "output shape", "parameters"), ("", "input", str(model.input_shape), "")]
         rows += [(row.position, row.type, str(row.shape), f"{row.parameters:,}") for row in model.layers]
-        for position, kind, shape, parameters in (*rows, ("", "total", "", f"{spec.network.size:,}")):
-            print(f"  {position:<8} {kind:<18} {shape:<18} {parameters:>11}".rstrip())
+        rows.append(("", "total", "", f"{spec.network.size:,}"))
+        names, kinds = (
+            max(least, *(len(row[column]) for row in rows)) for column, least in enumerate((8, 18))
+        )
+        for position, kind, shape, parameters in rows:
+            print(f"  {position:<{names}} {kind:<{kinds}} {shape:<18} {parameters:>11}".rstrip())
         print(f"  ok (hash {spec.hash})\n")

@@ -16,7 +16,6 @@ from stepmark.runs.pool import WorkerPool
 from stepmark.runs.progress import Terminal, name, status, teller
 from stepmark.settings.options import Options
 from stepmark.suite.errors import ExitCode, InputError
-from stepmark.suite.loading.sampling import draw
 from stepmark.suite.records.results import Cell
 from stepmark.suite.spec import Spec
 from stepmark.suite.storage.weights_file import with_weights
@@ -27,7 +26,7 @@ def parity(specs: Sequence[Spec], options: Options, weights: Path | None) -> Exi
     with WorkerPool(options) as pool, Terminal(console) as terminal:
         slots = selection.slots(pool)
         for spec, seed in jobs(specs, options):
-            problem = with_weights(draw(spec, seed), weights) if weights else draw(spec, seed)
+            problem = with_weights(pool.draw(spec, seed), weights) if weights else pool.draw(spec, seed)
             runs = [CellRun(pool, blank_cell(spec, seed, slot, options), None) for slot in slots]
             starts = [pool.meanwhile(run.start) for run in runs]
             judge = Judge(pool, problem, teller(terminal, f"{spec.name}: computing the reference"))

@@ -22,7 +22,6 @@ from stepmark.runs.rounds import take_turns
 from stepmark.runs.selection import Slot
 from stepmark.settings.options import Options
 from stepmark.suite.errors import Unsupported
-from stepmark.suite.loading.sampling import draw
 from stepmark.suite.measure.exports import Expectation, inference_batches, sample_inputs
 from stepmark.suite.records.machine import describe
 from stepmark.suite.records.results import Cell, Onnx
@@ -113,7 +112,7 @@ class CellGroup:
         self._preparing.append(self._pool.meanwhile(self._draw))
 
     def _draw(self) -> None:
-        self._problem = draw(self._spec, self._seed)
+        self._problem = self._pool.draw(self._spec, self._seed)
         if self._due:
             tell = teller(self._listener, f"{self._cells[0].title}: computing the reference")
             self._judge = Judge(self._pool, self._problem, tell)

@@ -1,18 +1,25 @@
 """Workers that do untimed work for many cells, and sleep while any cell is timed."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from stepmark.backends import session
+from stepmark.backends import session, worker_only
 from stepmark.backends.launch import start_worker
 from stepmark.backends.process.calls import Caller, WorkerRequest
 from stepmark.backends.process.worker import Worker, WorkerError
 from stepmark.backends.registry import REFERENCE_BACKEND
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import Setup
+from stepmark.suite.aliases import Arrays
+from stepmark.suite.errors import InputError, Unsupported, at
+from stepmark.suite.loading.sampling import draw
 from stepmark.suite.records.machine import usable_cores
+from stepmark.suite.spec import Spec
+from stepmark.suite.spec.captured import CapturedNetwork, ModuleSource
+from stepmark.suite.spec.problem import Problem
 
 # A worker that says nothing for this long, or for a longer --timeout, counts as hung.
 SILENCE_SECONDS = 1800
@@ -76,6 +83,30 @@ class WorkerPool:
         shared = self.framework(REFERENCE_BACKEND)
         shared.call(session.start, shared.setup)
         return shared
+
+    @contextmanager
+    def _module_worker(self, doing: str) -> Iterator[Caller]:
+        try:
+            yield self.reference()
+        except Unsupported as error:
+            raise InputError(f"a module needs PyTorch, whichever backend trains it: {error}") from None
+        except WorkerError as error:
+            raise WorkerError(f"while {doing}: {error}") from None
+
+    def capture(self, source: ModuleSource) -> CapturedNetwork:
+        """For loading specs. No worker starts unless one names a module."""
+        with self._module_worker(f"capturing {source.target}") as worker:
+            return worker.call(worker_only.tracing.capture, source)
+
+    def _first_weights(self, source: ModuleSource, seed: int) -> Arrays:
+        with (
+            at(f"{source.target}, with seed {seed}"),
+            self._module_worker(f"building {source.target}") as worker,
+        ):
+            return worker.call(worker_only.building.first_weights, source, seed)
+
+    def draw(self, spec: Spec, seed: int) -> Problem:
+        return draw(spec, seed, self._first_weights)
 
     def meanwhile(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._threads.submit(function, *arguments)

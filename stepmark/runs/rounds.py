@@ -18,7 +18,6 @@ from stepmark.runs.pool import WorkerPool
 from stepmark.runs.progress import Listener
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import Setup
-from stepmark.suite.loading.sampling import draw
 from stepmark.suite.records.results import Cell
 from stepmark.suite.spec import Spec
 from stepmark.suite.stats.ratios import FEWEST_PAIRS, sampled_ratio, shared_rounds
@@ -108,7 +107,7 @@ class LaterRounds:
 
     def _time(self, runs: Sequence[CellRun], spec: Spec, seed: int) -> list[Cell]:
         """Returns the cells that took part."""
-        problem = draw(spec, seed)
+        problem = self._pool.draw(spec, seed)
         opened = [self._pool.meanwhile(run.reopen, problem) for run in runs]
         ready = [run for run, future in zip(runs, opened, strict=True) if future.result()]
         take_turns(ready)

@@ -9,7 +9,7 @@ from tokenize import TokenError
 import numpy as np
 
 from stepmark.suite.aliases import Array, Arrays
-from stepmark.suite.data.class_labels import number_labels
+from stepmark.suite.data.class_labels import Classes, count_classes, number_labels
 from stepmark.suite.data.table_cells import FLOAT32_MAX, places_of
 from stepmark.suite.data.table_text import MAX_VALUES
 from stepmark.suite.errors import InputError, nearest
@@ -25,23 +25,37 @@ DAMAGED = (
 
 
 def load_arrays(
-    path: Path, targets: Sequence[str] | None, inputs: Sequence[str] | None, classes: int | None
+    path: Path,
+    targets: Sequence[str] | None,
+    inputs: Sequence[str] | None,
+    classes: Classes | None,
+    for_module: bool = False,
+    arrays: Arrays | None = None,
 ) -> StoredData:
-    """`targets` and `inputs` select nothing here: where given, they name the columns of y and x."""
-    arrays = _read(path, required=("x", "y"), optional=("x_test", "y_test"))
+    """`targets` and `inputs` select nothing here: where given, they name the columns of y and x.
+
+    A module takes x and y with the axes that they have. Given `arrays`, `path` only names them.
+    """
+    arrays = arrays or _read(path, required=("x", "y"), optional=("x_test", "y_test"))
+    for name, array in arrays.items():
+        _check_rows(path, name, array)
     if ("x_test" in arrays) != ("y_test" in arrays):
         raise InputError(f"{path}: has only one of x_test and y_test; give both or neither")
     parts = ("", "_test") if "x_test" in arrays else ("",)
-    xs = [_inputs(path, f"x{part}", arrays[f"x{part}"]) for part in parts]
+    xs = [(_module_inputs if for_module else _inputs)(path, f"x{part}", arrays[f"x{part}"]) for part in parts]
     if xs[0].ndim > 2:
         # Images are large, so they stay float64 only where float32 would lose a channel.
         dtype = input_type(xs[0])
-        xs = [x if x.dtype == np.uint8 else x.astype(dtype, copy=False) for x in xs]
+        xs = [x if x.dtype.kind in "iu" else x.astype(dtype, copy=False) for x in xs]
+    given = {f"y{part}": arrays[f"y{part}"] for part in parts}
     if classes is None:
-        ys = [_columns(path, f"y{part}", arrays[f"y{part}"]) for part in parts]
-        output_names = _column_names(path, "targets", targets, "y", ys[0].shape[1])
+        ys = [_targets(path, name, y, for_module) for name, y in given.items()]
+        if ys[0].ndim > 2 and targets:
+            raise InputError(f"{path}: y has more axes than rows and columns; leave out `targets`")
+        output_names = _column_names(path, "targets", targets, "y", ys[0].shape[1]) if ys[0].ndim == 2 else ()
     else:
-        ys, output_names = _labels(path, {f"y{part}": arrays[f"y{part}"] for part in parts}, classes)
+        given = {name: _label_rows(path, name, y, for_module) for name, y in given.items()}
+        ys, output_names = _labels(path, given, count_classes(classes, xs[0], given["y"].shape[1:]))
     for part, x, y in zip(parts, xs, ys, strict=True):
         if len(x) != len(y):
             raise InputError(f"{path}: x{part} has {len(x):,} rows but y{part} has {len(y):,}")
@@ -52,7 +66,7 @@ def load_arrays(
                 f"{name}_test is {arrays[f'{name}_test'].dtype} {list(test.shape[1:])}; save them alike"
             )
     if xs[0].ndim > 2 and inputs:
-        raise InputError(f"{path}: x holds images, which have no columns; leave out `inputs`")
+        raise InputError(f"{path}: x holds images or sequences, which have no columns; leave out `inputs`")
     return StoredData(
         path.name,
         Samples(xs[0], ys[0]),
@@ -119,15 +133,19 @@ def _read_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) 
             f"{path}: {name} holds pickled Python objects, which are never loaded; "
             f"save {name}.astype(float), or {name}.astype(str) for labels"
         ) from None
-    if not array.ndim or not array.nbytes:
-        raise InputError(f"{path}: {name} has no rows of values: its shape is {list(array.shape)}")
+    _check_rows(path, name, array)
     if array.size > MAX_VALUES and not _is_byte_images(array):
         raise InputError(f"{path}: {name} has more than the limit of {MAX_VALUES:,} values")
     return array
 
 
+def _check_rows(path: Path, name: str, array: Array) -> None:
+    if not array.ndim or not array.nbytes:
+        raise InputError(f"{path}: {name} has no rows of values: its shape is {list(array.shape)}")
+
+
 def _is_byte_images(array: Array) -> bool:
-    return array.dtype == np.uint8 and array.ndim in (3, 4)
+    return array.dtype == np.uint8 and array.ndim >= 3
 
 
 def _numbers(path: Path, name: str, array: Array, dtype: type = np.float64) -> Array:
@@ -151,6 +169,21 @@ def _columns(path: Path, name: str, array: Array) -> Array:
     return _numbers(path, name, array).reshape(len(array), -1)
 
 
+def _targets(path: Path, name: str, array: Array, for_module: bool) -> Array:
+    return (_numbers if for_module and array.ndim > 2 else _columns)(path, name, array)
+
+
+def _module_inputs(path: Path, name: str, array: Array) -> Array:
+    if array.dtype.kind in "iu" and not _is_byte_images(array):
+        if array.max() > np.iinfo(np.int64).max:
+            raise InputError(f"{path}: {name} holds {array.max()}, which does not fit in int64")
+        return _numbers(path, name, array[:, None] if array.ndim == 1 else array, np.int64)
+    if array.ndim <= 2:
+        return _columns(path, name, array)
+    x = _images(path, name, array)
+    return x[:, None] if x.ndim == 3 and _is_byte_images(x) else x
+
+
 def _inputs(path: Path, name: str, array: Array) -> Array:
     if array.ndim <= 2:
         return _columns(path, name, array)
@@ -161,27 +194,28 @@ def _inputs(path: Path, name: str, array: Array) -> Array:
         height, width, colours = array.shape[1:]
         if min(height, width) > 4 and (colours == 3 or (colours == 1 and height == width)):
             raise InputError(f"{shape}, with the channels last; save {name}.transpose(0, 3, 1, 2)")
-    dtype = (
-        np.uint8
-        if _is_byte_images(array)
-        else np.float32
-        if np.can_cast(array.dtype, np.float32)
-        else np.float64
-    )
-    images = _numbers(path, name, array, dtype)
+    images = _images(path, name, array)
     return images[:, None] if images.ndim == 3 else images
+
+
+def _images(path: Path, name: str, array: Array) -> Array:
+    floats = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+    return _numbers(path, name, array, np.uint8 if _is_byte_images(array) else floats)
+
+
+def _label_rows(path: Path, name: str, array: Array, for_module: bool) -> Array:
+    if array.size != len(array) and not for_module:
+        raise InputError(
+            f"{path}: {name} has shape {list(array.shape)}, but must hold one label a row; "
+            f"for one-hot rows, save {name}.argmax(1)"
+        )
+    if array.dtype.kind not in "US":
+        _numbers(path, name, array)
+    return array.ravel() if array.size == len(array) else array
 
 
 def _labels(path: Path, arrays: Arrays, classes: int) -> tuple[list[Array], tuple[str, ...]]:
     """Training and test labels are numbered together, so that a class has one number in both."""
-    for name, array in arrays.items():
-        if array.size != len(array):
-            raise InputError(
-                f"{path}: {name} has shape {list(array.shape)}, but must hold one label a row; "
-                f"for one-hot rows, save {name}.argmax(1)"
-            )
-        if array.dtype.kind not in "US":
-            _numbers(path, name, array)
     if len({array.dtype.kind in "US" for array in arrays.values()}) > 1:
         raise InputError(f"{path}: one of y and y_test holds text and the other numbers; save them alike")
     flat = [array.ravel() for array in arrays.values()]
@@ -192,13 +226,16 @@ def _labels(path: Path, arrays: Arrays, classes: int) -> tuple[list[Array], tupl
     ]
     if distinct.dtype == bool:
         labels = [str(int(label)) for label in distinct]
-    rows = len(flat[0])
+    count = len(flat[0])
 
-    def error(row: int, problem: str) -> InputError:
-        return InputError(f"{path}, {f'y[{row}]' if row < rows else f'y_test[{row - rows}]'}: {problem}")
+    def error(place: int, problem: str) -> InputError:
+        name, place = ("y", place) if place < count else ("y_test", place - count)
+        index = np.unravel_index(place, arrays[name].shape)
+        return InputError(f"{path}, {name}[{', '.join(map(str, index))}]: {problem}")
 
     y, names = number_labels(labels, codes, classes, error)
-    return [y[:rows], y[rows:]][: len(flat)], names
+    parts = zip(np.split(y, [count]), arrays.values(), strict=False)
+    return [part.reshape(array.shape) for part, array in parts], names
 
 
 def _column_names(

@@ -4,8 +4,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stepmark.suite.aliases import Array
+from stepmark.suite.aliases import Array, Shape
 from stepmark.suite.data.table_cells import MISSING, readings, tidy
+
+# The network's number of classes. A module's is known only from x and the shape of one row's labels.
+Classes = int | Callable[[Array, Shape], int]
+
+
+def count_classes(classes: Classes, x: Array, label_shape: Shape = ()) -> int:
+    return classes(x, label_shape) if callable(classes) else classes
 
 
 def number_labels(

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from stepmark.suite.data.array_files import load_arrays, load_reference_arrays
-from stepmark.suite.data.class_labels import number_labels
+from stepmark.suite.data.class_labels import Classes, count_classes, number_labels
 from stepmark.suite.data.row_counters import counts_rows
 from stepmark.suite.data.table_cells import readings
 from stepmark.suite.data.table_text import SAVE_AS_UTF8, TOP_LINES, Table, open_table
@@ -23,16 +23,17 @@ def load_file(
     *,
     targets: Sequence[str] | None,
     inputs: Sequence[str] | None,
-    classes: int | None,
+    classes: Classes | None,
     decimal: str | None = None,
     exclude: Sequence[str] = (),
+    for_module: bool = False,
 ) -> StoredData:
     """`classes` is the network's number of outputs for classification, and None for regression."""
     with _reading(path) as suffix:
         if suffix == ".npz":
             if exclude:
                 raise InputError(f"{path}: `exclude` is for tables; save x without those columns")
-            return load_arrays(path, targets, inputs, classes)
+            return load_arrays(path, targets, inputs, classes, for_module)
         table = open_table(path, [*(targets or ()), *(inputs or ()), *exclude])
     if not targets:
         raise InputError(
@@ -92,7 +93,7 @@ def _other_columns(table: Table, named: Sequence[str]) -> list[str]:
 
 
 def _samples(
-    table: Table, inputs: Sequence[str], targets: Sequence[str], classes: int | None, decimal: str | None
+    table: Table, inputs: Sequence[str], targets: Sequence[str], classes: Classes | None, decimal: str | None
 ) -> tuple[Samples, tuple[str, ...]]:
     from stepmark.suite.data.table_rows import read_rows  # pandas is slow to import
 
@@ -102,7 +103,8 @@ def _samples(
     if classes is None:
         return Samples(x, np.column_stack([frame[column] for column in used[len(inputs) :]])), tuple(targets)
     codes, labels = frame[used[-1]].fillna("").factorize()
+    count = count_classes(classes, x)
     y, names = number_labels(
-        list(labels), codes, classes, lambda row, why: table.error(frame.index[row], why, used[-1]), mark
+        list(labels), codes, count, lambda row, why: table.error(frame.index[row], why, used[-1]), mark
     )
     return Samples(x, y), names

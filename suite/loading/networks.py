@@ -1,17 +1,26 @@
-"""The [model] table as layers with their sizes worked out."""
+"""The [model] table as layers with their sizes worked out, or as a captured module."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
-from stepmark.suite.aliases import Interval, Shape
+from stepmark.suite.aliases import Array, Interval, Shape
 from stepmark.suite.errors import InputError, at
 from stepmark.suite.loading.parsing import Scope
 from stepmark.suite.loading.schema import MAX_LAYERS, Choice, ModelTable
+from stepmark.suite.loading.spec_files import LAYER_KEYS, MODULE_KEYS
+from stepmark.suite.spec.captured import CapturedNetwork, ModuleSource
 from stepmark.suite.spec.layers import Layer
 from stepmark.suite.spec.network import INPUT, Distribution, Network
 
 MAX_PARAMETERS = 100_000_000
+MAX_MODULE_PARAMETERS = 1_000_000_000
+MAX_MODULE_LAYERS = 20_000
+_NAMES = r"[^\W\d]\w*(\.\w+)*"
+# It takes PyTorch, which nothing here may import.
+Capture = Callable[[ModuleSource], CapturedNetwork]
 
 
 def interval(bounds: Sequence[str], scope: Scope) -> Interval:
@@ -32,9 +41,46 @@ def distribution(table: Choice) -> Distribution:
     )
 
 
-def network(table: ModelTable, in_shape: Shape) -> Network:
+def check_keys(table: ModelTable) -> None:
+    if table.pytorch is not None:
+        for key in sorted(table.model_fields_set & set(LAYER_KEYS)):
+            raise InputError(f"model.{key}: has no meaning beside `pytorch`, whose module is the whole model")
+        return
+    for key in sorted(table.model_fields_set & set(MODULE_KEYS[1:])):
+        raise InputError(f"model.{key}: goes with `pytorch`")
     if (table.mlp is None) == (table.layers is None):
-        raise InputError("model: give either mlp or layers")
+        raise InputError("model: give either mlp or layers, or name a module with pytorch")
+
+
+def remembering(capture: Capture) -> Capture:
+    """Captures a module once, however many variants of a spec have it."""
+    known: dict[object, CapturedNetwork] = {}
+
+    def once(source: ModuleSource) -> CapturedNetwork:
+        x = source.example
+        key = (source.target, repr(source.args), source.weights, source.pickled, x.shape, x.tobytes())
+        if key not in known:
+            known[key] = capture(source)
+        return known[key]
+
+    return once
+
+
+def module(table: ModelTable, example: Array, capture: Capture, pickled: bytes | None) -> Network:
+    target = named = str(table.pytorch)
+    if not pickled:
+        if not re.fullmatch(rf"(.+\.py|{_NAMES}):{_NAMES}", target):
+            raise InputError(f"model.pytorch: write FILE.py:NAME or package.module:NAME, not {target!r}")
+        target = os.path.abspath(target) if ".py:" in target else target
+    if table.weights is not None and not os.path.isfile(table.weights):
+        raise InputError(f"model.weights: {table.weights}: no such file")
+    weights = table.weights and os.path.abspath(table.weights)
+    with at(f"model.pytorch: {named}"):
+        built = capture(ModuleSource(target, os.getcwd(), example, table.args, weights, pickled))
+    return _within(built, MAX_MODULE_LAYERS, MAX_MODULE_PARAMETERS)
+
+
+def network(table: ModelTable, in_shape: Shape) -> Network:
     if table.mlp:
         layers = _layers(_mlp(table.mlp, table.activation, in_shape), INPUT, in_shape, "model.mlp")
     elif table.activation:
@@ -46,10 +92,14 @@ def network(table: ModelTable, in_shape: Shape) -> Network:
     with at("model.bias_init"):
         usual = init if init.kind == "default" else Distribution("zeros")
         built = Network(layers, init, distribution(table.bias_init) if table.bias_init else usual)
-    if len(layers) > MAX_LAYERS:
-        raise InputError(f"model: has more than {MAX_LAYERS:,} layers, which is the limit")
-    if not 0 < built.size <= MAX_PARAMETERS:
-        raise InputError(f"model: has {built.size:,} parameters; it needs from 1 to {MAX_PARAMETERS:,}")
+    return _within(built, MAX_LAYERS, MAX_PARAMETERS)
+
+
+def _within(built: Network, layers: int, parameters: int) -> Network:
+    if len(built.layers) > layers:
+        raise InputError(f"model: has more than {layers:,} layers, which is the limit")
+    if not 0 < built.size <= parameters:
+        raise InputError(f"model: has {built.size:,} parameters; it needs from 1 to {parameters:,}")
     return built
 
 

@@ -188,6 +188,9 @@ class ModelTable(SpecTable):
     layers: Annotated[list[AnyLayer], Field(min_length=1, max_length=MAX_LAYERS)] | None = None
     init: Init = Field("default", validate_default=True)
     bias_init: Init | None = None
+    pytorch: str | None = Field(None, description="FILE.py:NAME or package.module:NAME of a torch.nn.Module")
+    args: dict[str, Any] = Field({}, description="The keyword arguments that NAME is called with")
+    weights: str | None = Field(None, description="The first weights: a state_dict, as .pt or .safetensors")
 
 
 class FormulaDataTable(SpecTable):
@@ -196,6 +199,17 @@ class FormulaDataTable(SpecTable):
     samples: Rows
     noise: Noise | None = None
     standardize: bool = False
+
+
+class RandomRows(SpecTable):
+    x: Annotated[list[Count], Field(min_length=1, max_length=7, description="The shape of one row")]
+    classes: Annotated[int, Field(ge=2, le=MAX_STEPS)] | None = None
+    tokens: Count | None = Field(None, description="x is then whole numbers below this")
+    rows: Annotated[Rows, Field(ge=2)] | None = Field(None, description="By default, four batches")
+
+
+class RandomDataTable(SpecTable):
+    random: RandomRows
 
 
 class StoredDataTable(SpecTable):
@@ -255,11 +269,15 @@ class StageTable(SpecTable):
 def _data_table(table: Any) -> Any:
     """Picks the kind of [data] first, so that an error speaks of that kind's keys alone."""
     keys = set(table) if isinstance(table, dict) else set()
+    if "random" in keys:
+        for key in sorted(keys - {"random"}):
+            raise ValueError(f"{key!r} has no meaning beside `random`")
+        return RandomDataTable.model_validate(table)
     formulas = not keys & {"file", "dataset"} and keys & {"outputs", "samples", "noise"}
     return (FormulaDataTable if formulas else StoredDataTable).model_validate(table)
 
 
-DataTable = FormulaDataTable | StoredDataTable
+DataTable = FormulaDataTable | RandomDataTable | StoredDataTable
 
 
 class SpecFile(SpecTable):

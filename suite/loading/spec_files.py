@@ -13,12 +13,21 @@ MAX_BYTES = 1_000_000
 MAX_EXTENDS = 16
 MAX_NESTING = 24
 Tables = dict[str, Any]
+MODULE_KEYS = ("pytorch", "args", "weights")
+LAYER_KEYS = ("mlp", "layers", "activation", "init", "bias_init")
+_PATH_KEYS = ("data.file", "equation.reference", "model.pytorch", "model.weights")
 # Giving one of these keys drops what an extended spec gave in its place.
 _RIVALS = {
-    "mlp": ("layers",),
-    "layers": ("mlp", "activation"),
-    "file": ("dataset",),
-    "dataset": ("file", "inputs", "exclude", "targets", "decimal", "test_fraction"),
+    "mlp": ("layers", *MODULE_KEYS),
+    "layers": ("mlp", "activation", *MODULE_KEYS),
+    "pytorch": LAYER_KEYS,
+    "file": ("dataset", "random"),
+    "dataset": ("file", "random", "inputs", "exclude", "targets", "decimal", "test_fraction"),
+    "outputs": ("random",),
+    "random": (
+        *("file", "dataset", "inputs", "exclude", "targets", "decimal", "test_fraction"),
+        *("standardize", "pad", "channels", "outputs", "samples", "noise"),
+    ),
     "inputs": ("exclude",),
     "exclude": ("inputs",),
     "exact": ("reference",),
@@ -95,19 +104,41 @@ def _anchor_paths(tables: Any, folder: Path) -> None:
     """A path is relative to the file that names it, not to one that extends it."""
     if not isinstance(tables, dict):
         return
-    for table, key in (("data", "file"), ("equation", "reference")):
+    for table, key in (dotted.split(".") for dotted in _PATH_KEYS):
         if isinstance(tables.get(table), dict) and isinstance(name := tables[table].get(key), str):
-            tables[table][key] = str(folder / Path(name.replace("\\", "/")).expanduser())
+            tables[table][key] = _anchored(key, name, folder)
     _anchor_paths(tables.get("full"), folder)
 
 
-def merge(base: Tables, changes: Tables) -> Tables:
-    """Tables merge key by key. Arrays, distributions and empty tables replace what was there."""
-    dropped = {rival for key in changes for rival in _RIVALS.get(key, ())}
+def _anchored(key: str, name: str, folder: Path) -> str:
+    if key == "pytorch" and ".py:" not in name:
+        return name
+    return str(folder / Path(name.replace("\\", "/")).expanduser())
+
+
+def anchor_variant(variant: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A module's files are looked for beside the spec first, and then in the working directory."""
+    anchored = dict(variant)
+    for key in ("pytorch", "weights"):
+        if isinstance(name := variant.get(f"model.{key}"), str):
+            beside = _anchored(key, name, folder)
+            if Path(beside.rpartition(":")[0] if key == "pytorch" else beside).is_file():
+                anchored[f"model.{key}"] = beside
+    return anchored
+
+
+def merge(base: Tables, changes: Tables, in_args: bool = False) -> Tables:
+    """Tables merge key by key. Arrays, distributions and empty tables replace what was there.
+
+    The keys in a module's `args` are the user's own, so none of them means anything here.
+    """
+    dropped = () if in_args else {rival for key in changes for rival in _RIVALS.get(key, ())}
     merged = {key: value for key, value in base.items() if key not in dropped}
     for key, value in changes.items():
+        free = in_args or key == "args"
         mergeable = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merge(merged[key], value) if mergeable and not set(value) <= _DISTRIBUTIONS else value
+        replaces = not mergeable or set(value) <= (set() if free else _DISTRIBUTIONS)
+        merged[key] = value if replaces else merge(merged[key], value, free)
     return merged
 
 
@@ -121,6 +152,8 @@ def override(tables: Tables, values: Mapping[str, Any]) -> Tables:
                 raise InputError(f"--set {key}: needs a model.mlp with a hidden layer")
             sizes[1:-1] = [value] * (len(sizes) - 2)
         else:
+            if key.startswith("model.args.") and isinstance(tables.get("model"), dict):
+                tables["model"].setdefault("args", {})
             _assign(tables, _SHORT_KEYS.get(key, key).split("."), value, key)
     return tables
 
@@ -140,5 +173,5 @@ def _assign(parent: Any, steps: list[str], value: Any, key: str) -> None:
         _assign(parent[place], rest, value, key)
         return
     parent[place] = value
-    if isinstance(parent, dict) and step in ("steps", "epochs"):
+    if isinstance(parent, dict) and step in ("steps", "epochs") and not key.startswith("model."):
         parent.pop("epochs" if step == "steps" else "steps", None)

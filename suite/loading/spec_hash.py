@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepmark.suite.spec import Spec
+from stepmark.suite.spec.captured import CapturedNetwork
 from stepmark.suite.spec.layers import Layer
 from stepmark.suite.spec.network import Network
 
@@ -37,6 +38,8 @@ def _layer(layer: Layer) -> dict[str, Any]:
 
 
 def _hashable(value: Any) -> Any:
+    if isinstance(value, CapturedNetwork):
+        return {"module": value.digest}
     if isinstance(value, Network):
         return _settings(value) | {"layers": _nested(value)}
     if is_dataclass(value):

@@ -1,27 +1,23 @@
 """From a spec file to a checked, frozen Spec. Every error names the file, the key and the cause."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from stepmark.suite.aliases import Array, Shape
+from stepmark.suite.aliases import Array, Arrays, Shape
+from stepmark.suite.data.class_labels import Classes
 from stepmark.suite.errors import InputError, at, nearest
-from stepmark.suite.loading import equations, networks, spec_files, stages
-from stepmark.suite.loading.parsing import Scope
-from stepmark.suite.loading.schema import FormulaDataTable, ModelTable, SpecFile, StoredDataTable
+from stepmark.suite.loading import data_tables, equations, networks, sampling, spec_files, stages
+from stepmark.suite.loading.networks import Capture
+from stepmark.suite.loading.schema import FormulaDataTable, RandomDataTable, SpecFile, StoredDataTable
 from stepmark.suite.loading.spec_hash import spec_hash
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.layers import LAYERS
 from stepmark.suite.spec.network import Network
-from stepmark.suite.spec.scaling import float32_errors
-from stepmark.suite.spec.sources import Equation, FormulaData, StoredData
-
-Data = FormulaData | StoredData | Equation
-# Without `standardize`, a column is refused if float32 moves it by more than this share of its deviation.
-LOST_SHARE = 0.01
+from stepmark.suite.spec.sources import Data, Equation, Samples, StoredData
 
 
 def load_specs(
@@ -30,6 +26,7 @@ def load_specs(
     full: bool = False,
     data_dir: Path | None = None,
     variants: Sequence[Mapping[str, Any]] = ({},),
+    capture: Capture | None = None,
 ) -> list[Spec]:
     """With no source, the default suite."""
     paths = [spec_files.find(source) for source in sources or spec_files.default_suite()]
@@ -38,7 +35,12 @@ def load_specs(
         if (name := path.stem.casefold()) in seen:
             raise InputError(f"{seen[name]} and {path} are both named {path.stem!r}; rename or drop one")
         seen[name] = path
-    return [load_spec(path, full=full, data_dir=data_dir, variant=one) for path in paths for one in variants]
+    capture = capture and networks.remembering(capture)
+    return [
+        load_spec(path, full=full, data_dir=data_dir, variant=one, capture=capture)
+        for path in paths
+        for one in variants
+    ]
 
 
 def load_spec(
@@ -47,12 +49,15 @@ def load_spec(
     full: bool = False,
     data_dir: Path | None = None,
     variant: Mapping[str, Any] | None = None,
+    capture: Capture | None = None,
 ) -> Spec:
     """Loads a reference model by name, or a .toml file. `variant` sets dotted keys, as `--set` does."""
     path = spec_files.find(source)
     tables = spec_files.read(path)
     with at(path.stem if path.parent == spec_files.MODELS else path):
-        return build_spec(path.stem, tables, full=full, data_dir=data_dir, variant=variant)
+        anchored = spec_files.anchor_variant(variant or {}, path.parent)
+        spec = build_spec(path.stem, tables, full=full, data_dir=data_dir, variant=anchored, capture=capture)
+    return replace(spec, variant=dict(variant or {}))
 
 
 def build_spec(
@@ -62,8 +67,14 @@ def build_spec(
     full: bool = False,
     data_dir: Path | None = None,
     variant: Mapping[str, Any] | None = None,
+    capture: Capture | None = None,
+    pickled: bytes | None = None,
+    arrays: Arrays | None = None,
 ) -> Spec:
-    """Builds a spec from the tables that a file would hold."""
+    """Builds a spec from the tables that a file would hold. One that names a module needs `capture`.
+
+    `pickled` is a module in place of what model.pytorch names, and `arrays` are in place of data.file.
+    """
     tables = dict(tables)
     file = _validated(tables)
     if file.full:
@@ -74,10 +85,22 @@ def build_spec(
         tables = longer if full else tables
     file = _validated(spec_files.override(tables, variant or {}))
 
-    data, in_shape = _data(file, data_dir)
-    network = networks.network(file.model, in_shape)
-    loss = file.loss or "mse"
-    _check_outputs(network, data, loss)
+    loss, standardize, is_module = _loss(file), _standardizes(file), file.model.pytorch is not None
+    networks.check_keys(file.model)
+    capture = capture and networks.remembering(capture)
+
+    def network_for(data: Data) -> Network:
+        if isinstance(data, Equation):
+            return networks.network(file.model, (len(data.variables),))
+        example = sampling.example(data, standardize and is_module)
+        if not is_module:
+            return networks.network(file.model, example.shape[1:])
+        assert capture
+        return networks.module(file.model, example, capture, pickled)
+
+    data = _data(file, network_for, data_dir, arrays)
+    network = network_for(data)
+    data, class_axis = data_tables.fit_outputs(network, data, loss, is_module)
     if isinstance(data, Equation):
         residuals = [formula for term in data.terms for formula in term.residuals]
         equations.check_differentiable(network, residuals, data.unknowns)
@@ -85,10 +108,9 @@ def build_spec(
         stages.stage(table, f"train[{number}]", network, data.training_rows, isinstance(data, Equation))
         for number, table in enumerate(file.train, 1)
     )
-    standardize = bool(file.data and file.data.standardize)
     spec = Spec(name, file.description, network, loss, data, built, file.target, standardize, full)
     _check_target(spec)
-    return replace(spec, hash=spec_hash(spec), variant=dict(variant or {}))
+    return replace(spec, hash=spec_hash(spec), variant=dict(variant or {}), class_axis=class_axis)
 
 
 def _validated(tables: dict[str, Any]) -> SpecFile:
@@ -122,119 +144,57 @@ def _validated(tables: dict[str, Any]) -> SpecFile:
     raise InputError(f"{key}: {cause}" if key else cause)
 
 
-def _data(file: SpecFile, data_dir: Path | None) -> tuple[Data, Shape]:
+def _loss(file: SpecFile) -> str:
     if (file.data is None) == (file.equation is None):
         raise InputError("give either [data] or [equation]")
     if file.equation:
+        if file.model.pytorch is not None:
+            raise InputError("model.pytorch: a module can't solve an [equation]; give mlp or layers")
         if file.loss not in (None, "mse"):
             raise InputError("loss: an equation's loss is the mean square of its residuals; leave it out")
-        return equations.equation(file.equation), (len(file.equation.domain),)
+        return "mse"
     if file.loss is None:
         raise InputError("loss: missing; give 'mse', 'mae' or 'cross_entropy', above the first table")
-    if isinstance(file.data, FormulaDataTable):
-        if file.loss == "cross_entropy":
-            raise InputError("loss: cross_entropy needs class labels, and formulas give numbers")
-        return _formula_data(file.data), (len(file.data.inputs),)
-    assert file.data
-    data = _stored_data(file.data, file.model, file.loss, data_dir)
-    shape = data.train.x.shape[1:]
-    if len(shape) == 1:
-        for key in sorted({"pad", "channels"} & file.data.model_fields_set):
-            raise InputError(f"data.{key}: only images have it")
-        return data, shape
-    if data.channels not in (None, shape[0]) and shape[0] != 1:
-        raise InputError(f"data.channels: only one grey channel can be repeated, and these have {shape[0]}")
-    return data, (data.channels or shape[0], shape[1] + 2 * data.pad, shape[2] + 2 * data.pad)
+    if isinstance(file.data, FormulaDataTable) and file.loss == "cross_entropy":
+        raise InputError("loss: cross_entropy needs class labels, and formulas give numbers")
+    return file.loss
 
 
-def _formula_data(table: FormulaDataTable) -> FormulaData:
-    inputs, outputs = {}, {}
-    with at("data.inputs"):
-        equations.check_names(table.inputs)
-    for name, choice in table.inputs.items():
-        with at(f"data.inputs.{name}"):
-            inputs[name] = networks.distribution(choice)
-    box = tuple((-5 * d.scale, 5 * d.scale) if d.kind == "normal" else d.bounds for d in inputs.values())
-    if not table.standardize:
-        _refuse_lost_columns(equations.probe_points(box), tuple(inputs))
-    for name, text in table.outputs.items():
-        with at(f"data.outputs.{name}"):
-            outputs[name] = Scope(tuple(inputs)).parse(text)
-            equations.check_finite(outputs[name], tuple(inputs), equations.probe_points(box))
-    with at("data.noise"):
-        noise = networks.distribution(table.noise) if table.noise else None
-    return FormulaData(inputs, outputs, table.samples, noise)
+def _standardizes(file: SpecFile) -> bool:
+    return isinstance(file.data, FormulaDataTable | StoredDataTable) and file.data.standardize
 
 
-def _stored_data(table: StoredDataTable, model: ModelTable, loss: str, data_dir: Path | None) -> StoredData:
-    if (table.file is None) == (table.dataset is None):
-        raise InputError("data: give one of file, dataset, or inputs with outputs and samples")
-    if table.dataset is not None:
-        from stepmark.suite.data.datasets import load_dataset
+def _data(
+    file: SpecFile, network_for: Callable[[Data], Network], data_dir: Path | None, arrays: Arrays | None
+) -> Data:
+    table, model = file.data, file.model
+    if file.equation:
+        return equations.equation(file.equation)
+    if isinstance(table, FormulaDataTable):
+        return data_tables.formula_data(table)
+    if isinstance(table, RandomDataTable):
+        return data_tables.random_data(table.random, file)
+    assert table and file.loss
 
-        for key in sorted(
-            {"inputs", "exclude", "targets", "decimal", "test_fraction"} & table.model_fields_set
-        ):
-            raise InputError(f"data.{key}: has no meaning for a named data set")
-        if loss != "cross_entropy":
-            raise InputError(f"loss: {table.dataset} has class labels, so use 'cross_entropy'")
-        with at("data.dataset"):
-            data = load_dataset(table.dataset, data_dir)
-    else:
-        from stepmark.suite.data.tables import load_file
+    def module_classes(x: Array, label_shape: Shape) -> int:
+        try:
+            network = network_for(data_tables.with_settings(StoredData("", Samples(x, x)), table))
+            return network.layers[-1].out_shape[data_tables.class_axis(network, label_shape) - 1]
+        except InputError as error:
+            raise _NotTheFilesFault(error) from None
 
-        if table.inputs and table.exclude:
-            raise InputError(
-                "data.exclude: `inputs` already leaves the other columns out; give one of the two"
-            )
-        widths = model.mlp or [layer.out for layer in model.layers or () if hasattr(layer, "out")]
-        classes = widths[-1] if loss == "cross_entropy" and widths else None
-        with at("data.file"):
-            data = load_file(
-                Path(table.file or ""),
-                targets=table.targets,
-                inputs=table.inputs,
-                classes=classes,
-                decimal=table.decimal,
-                exclude=table.exclude or (),
-            )
-        if data.test and "test_fraction" in table.model_fields_set:
-            raise InputError("data.test_fraction: the file has test arrays of its own")
-    data = replace(data, test_fraction=table.test_fraction, pad=table.pad, channels=table.channels)
-    if data.training_rows < 2:
-        raise InputError(f"data: {len(data.train.x)} rows leave too few to train on after the test split")
-    if not table.standardize:
-        _refuse_lost_columns(data.train.x, data.input_names)
-        if loss != "cross_entropy":
-            _refuse_lost_columns(data.train.y, data.output_names)
-    return data
+    widths = model.mlp or [layer.out for layer in model.layers or () if hasattr(layer, "out")]
+    classes: Classes | None = None
+    if file.loss == "cross_entropy":
+        classes = module_classes if model.pytorch is not None else widths[-1] if widths else None
+    try:
+        return data_tables.stored_data(table, file.loss, classes, model.pytorch is not None, data_dir, arrays)
+    except _NotTheFilesFault as carrier:
+        raise carrier.args[0] from None
 
 
-def _refuse_lost_columns(values: Array, names: Sequence[str]) -> None:
-    errors = float32_errors(values)
-    if errors[worst := int(errors.argmax())] > LOST_SHARE:
-        column = f"the column {names[worst]!r}" if names else f"channel {worst + 1}"
-        raise InputError(
-            f"data: float32 can't hold {column}, whose values it would move by up to {errors[worst]:.0%} of "
-            "their deviation; set standardize = true, which scales it in float64 first"
-        )
-
-
-def _check_outputs(network: Network, data: Data, loss: str) -> None:
-    shape = network.layers[-1].out_shape
-    if len(shape) > 1:
-        raise InputError(f"model: ends with the shape {list(shape)}; end it with flatten and a linear layer")
-    if isinstance(data, Equation):
-        count, what = len(data.unknowns), "unknowns"
-    elif isinstance(data, FormulaData):
-        count, what = len(data.outputs), "outputs"
-    elif loss == "cross_entropy":
-        count, what = max(len(data.output_names), 2), "classes"
-        count = max(count, shape[0])
-    else:
-        count, what = data.train.y.shape[1], "targets"
-    if shape[0] != count:
-        raise InputError(f"model: has {shape[0]} outputs, but the number of {what} is {count}")
+class _NotTheFilesFault(Exception):
+    """Carries an error in the model out of the data's reader, which would put its own place in front."""
 
 
 def _check_target(spec: Spec) -> None:

@@ -4,11 +4,14 @@ from math import ceil, prod
 
 from stepmark.suite.errors import InputError
 from stepmark.suite.loading.schema import MAX_STEPS, StageTable
+from stepmark.suite.spec.captured import CapturedLayer
+from stepmark.suite.spec.layers import Layer
 from stepmark.suite.spec.network import Network
 from stepmark.suite.spec.optimizers import OPTIMIZERS, SCHEDULES, Stage
 
 MAX_HESSIAN_BYTES = 2**30
 MAX_ACTIVATIONS = 2**31
+VIEWS = ("reshape", "permute", "expand", "slice", "detach")  # captured ops that only rearrange values
 
 
 def stage(table: StageTable, key: str, network: Network, rows: int, is_equation: bool) -> Stage:
@@ -42,6 +45,18 @@ def stage(table: StageTable, key: str, network: Network, rows: int, is_equation:
     return built
 
 
+def _values_per_row(layer: Layer) -> int:
+    if isinstance(layer, CapturedLayer) and (layer.type in VIEWS or min(layer.shape, default=0) >= 0):
+        return 0
+    return prod(layer.out_shape)
+
+
+def _values_per_channel(layer: Layer) -> int:
+    """In a batch of one row. A module may have folded other axes into the batch's."""
+    shape = layer.shape if isinstance(layer, CapturedLayer) else (1, *layer.out_shape)
+    return abs(prod(shape) // shape[1])
+
+
 def _check_fit(stage: Stage, key: str, network: Network, rows: int) -> None:
     batch = stage.batch or rows
     if stage.optimizer == "ssbfgs" and 8 * network.size**2 > MAX_HESSIAN_BYTES:
@@ -53,13 +68,13 @@ def _check_fit(stage: Stage, key: str, network: Network, rows: int) -> None:
         raise InputError(
             f"{key}.optimizer: {stage.optimizer} needs the same loss twice, which dropout prevents"
         )
-    if (held := batch * sum(prod(layer.out_shape) for layer in network)) > MAX_ACTIVATIONS:
+    if (held := batch * sum(map(_values_per_row, network))) > MAX_ACTIVATIONS:
         raise InputError(
             f"{key}: one step over {batch:,} rows holds {held:,} values; the limit is {MAX_ACTIVATIONS:,}. "
             "Use a smaller batch, or fewer points"
         )
     for layer in network.of_type("batch_norm"):
-        if 1 in (batch, rows % batch) and prod(layer.in_shape[1:]) == 1:
+        if 1 in (batch, rows % batch) and _values_per_channel(layer) == 1:
             raise InputError(
                 f"{key}.batch: {rows:,} rows in batches of {batch} leave a batch of one row, which "
                 f"layer {layer.position} (batch_norm) can't normalise; choose another batch size"

@@ -9,7 +9,7 @@ from typing import Any
 from stepmark.suite.spec.captured import CapturedNetwork
 from stepmark.suite.spec.network import Network
 from stepmark.suite.spec.optimizers import Stage
-from stepmark.suite.spec.sources import Equation, FormulaData, StoredData
+from stepmark.suite.spec.sources import Data, Equation
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Spec:
     description: str
     network: Network
     loss: str
-    data: FormulaData | StoredData | Equation
+    data: Data
     stages: tuple[Stage, ...]
     target: Mapping[str, float]
     standardize: bool = False

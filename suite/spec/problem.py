@@ -33,14 +33,11 @@ class Problem:
 
     def inputs(self, stored: Array, dtype: type | None = None) -> Array:
         """Stored rows as the exported model takes them: in its type, with images in 0..1 and padded."""
-        x = stored.astype(dtype or (self.input_scaling.mean.dtype if self.input_scaling else np.float32))
+        if self.spec.network.takes_tokens:
+            return stored.astype(np.int64)
+        floats = dtype or (self.input_scaling.mean.dtype if self.input_scaling else np.float32)
         data = self.spec.data
-        if isinstance(data, StoredData) and x.ndim == 4:
-            if stored.dtype == np.uint8:
-                x /= 255
-            x = np.pad(x, [(0, 0), (0, 0), (data.pad, data.pad), (data.pad, data.pad)])
-            x = np.repeat(x, self.spec.network.in_shape[0] // x.shape[1], axis=1)
-        return x
+        return data.inputs(stored, floats) if isinstance(data, StoredData) else stored.astype(floats)
 
     def scaled(self, x: Array) -> Array:
         """Rows from `inputs`, as the network sees them."""

@@ -1,4 +1,4 @@
-"""What a model is trained on: an equation, data made by formulas, or stored data."""
+"""What a model is trained on: an equation, data made by formulas or at random, or stored data."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
-from stepmark.suite.aliases import Array, Formula, Interval
+import numpy as np
+
+from stepmark.suite.aliases import Array, Formula, Interval, Shape
 from stepmark.suite.spec.network import Distribution
 
 
@@ -75,9 +77,24 @@ class FormulaData:
         return self.samples
 
 
+@dataclass(frozen=True)
+class RandomData:
+    """Made-up rows, for parity and speed: normal numbers, or whole ones below `tokens` and `classes`."""
+
+    x_shape: Shape  # of one row
+    rows: int
+    tokens: int | None = None
+    classes: int | None = None
+    y_shape: Shape = ()  # of one row, as the network's output calls for
+
+    @property
+    def training_rows(self) -> int:
+        return self.rows
+
+
 @dataclass(frozen=True, eq=False)
 class StoredData:
-    """A table, an .npz file or a named data set. Images stay uint8 until a worker needs them."""
+    """A table, an .npz file or a named data set. Images stay uint8 until needed, and tokens are int64."""
 
     source: str
     train: Samples
@@ -92,3 +109,16 @@ class StoredData:
     def training_rows(self) -> int:
         rows = len(self.train.x)
         return rows if self.test else rows - max(1, round(rows * self.test_fraction))
+
+    def inputs(self, stored: Array, dtype: type | np.dtype) -> Array:
+        """Images come out in 0..1, padded, and with their channels."""
+        x = stored.astype(dtype)
+        if stored.dtype == np.uint8:
+            x /= 255
+        if x.ndim == 4:
+            x = np.pad(x, [(0, 0), (0, 0), (self.pad, self.pad), (self.pad, self.pad)])
+            x = np.repeat(x, (self.channels or x.shape[1]) // x.shape[1], axis=1)
+        return x
+
+
+Data = FormulaData | RandomData | StoredData | Equation
