@@ -6,7 +6,7 @@ from stepmark.backends.session import runtime
 from stepmark.suite.adapter import Setup
 from stepmark.suite.aliases import Array, Arrays, Formula
 from stepmark.suite.graph.nodes import Node, Value
-from stepmark.suite.measure.exports import LOGISTIC_OPS
+from stepmark.suite.measure.exports import LOGISTIC_OPS, distance
 from stepmark.suite.measure.parity import MARGIN, ROUNDOFF
 from stepmark.suite.programs import Program, formulas_program, network_program
 from stepmark.suite.spec.problem import Problem, generator
@@ -38,15 +38,21 @@ def column_rounding(setup: Setup, problem: Problem, formulas: dict[str, Formula]
     return MARGIN * np.abs(strays).max((0, 1))
 
 
-def logistic_rounding(setup: Setup, problem: Problem, formulas: dict[str, Formula] | None, x: Array) -> Array:
-    """How far each column moves if the logistic function is off by a rounding of 1, even near zero."""
+def logistic_strays(setup: Setup, problem: Problem, formulas: dict[str, Formula] | None, x: Array) -> Array:
+    """How far each value moves if the logistic function is off by a rounding of 1, even near zero."""
     program = _program(problem, formulas)
     copies: dict[Value, Node] = {}
     for node in program.nodes:
-        operands = [copies.get(operand, operand) for operand in node.args]
-        copies[node] = node.graph.node(node.op, *operands, attrs=node.attrs) if operands else node
+        graph, operands = node.graph, tuple(copies.get(operand, operand) for operand in node.args)
+        copy = graph.shaped(node.op, operands, node.attrs, node.shape) if operands else node
         if node.op in LOGISTIC_OPS:
-            copies[node] = copies[node].apply("add", ROUNDOFF * (operands[0] if node.op == "silu" else 1.0))
+            shift = (
+                graph.shaped("mul", (operands[0], ROUNDOFF), (), node.shape)
+                if node.op == "silu"
+                else ROUNDOFF
+            )
+            copy = graph.shaped("add", (copy, shift), (), node.shape)
+        copies[node] = copy
     shifted = Program({name: copies[node] for name, node in program.outputs.items()})
     one, other = (_columns(setup, each, problem.weights, problem.scaled(x)) for each in (program, shifted))
-    return MARGIN * np.abs(one - other).max(0)
+    return distance(one, other)

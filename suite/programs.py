@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from stepmark.suite.aliases import Formula
-from stepmark.suite.graph.nodes import FUNCTIONS, Graph, Node, Value, ancestors
+from stepmark.suite.aliases import Array, Formula
+from stepmark.suite.graph.nodes import FUNCTIONS, Constant, Graph, Node, Value, ancestors
 from stepmark.suite.graph.taylor import Taylor
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.formula import derivatives, evaluate, solution
@@ -184,14 +184,17 @@ def model_program(problem: Problem) -> Program:
             first = first.apply("beside", column)
         return Program({"y": first})
     builder = _Builder(spec, training=False)
-    h, row = builder.x, builder.graph.row
+    h = builder.x
     if (scaling := problem.input_scaling) and not scaling.is_float64:
-        # Images are scaled by channel.
-        mean, deviation = row(scaling.mean.flat), row(scaling.deviation.flat)
-        if len(spec.network.in_shape) > 1:
-            mean, deviation = mean.apply("by_channel"), deviation.apply("by_channel")
-        h = h.apply("sub", mean).apply("div", deviation)
+        h = _by_column("div", _by_column("sub", h, scaling.mean), scaling.deviation)
     h = builder.forward(h)
     if (scaling := problem.output_scaling) and not scaling.is_float64:
-        h = h.apply("mul", row(scaling.deviation.flat)).apply("add", row(scaling.mean.flat))
+        h = _by_column("add", _by_column("mul", h, scaling.deviation), scaling.mean)
     return Program({"y": h})
+
+
+def _by_column(op: str, h: Node, numbers: Array) -> Node:
+    """`numbers` has the rank of `h`, and a number for each column or channel."""
+    if numbers.ndim == 2:
+        return h.apply(op, h.graph.row(numbers.flat))
+    return h.graph.shaped(op, (h, h.graph.constant(Constant(numbers.astype(float)))), (), h.shape)

@@ -1,26 +1,37 @@
 """Brings an exporter's file to the form that stepmark promises, and lists what had to be changed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from stepmark.suite.aliases import Array, Shape
 from stepmark.suite.measure.exports import Float64Ends
 from stepmark.suite.spec.scaling import Scaling
 
 
-def _free_batch(value: onnx.ValueInfoProto, widths: Sequence[int]) -> bool:
+def _free_batch(value: onnx.ValueInfoProto, row_shape: Shape, data_type: int = TensorProto.FLOAT) -> bool:
     """Returns whether the declared shape had to change."""
-    wanted = helper.make_tensor_value_info(value.name, TensorProto.FLOAT, ["batch", *widths]).type
+    wanted = helper.make_tensor_value_info(value.name, data_type, ["batch", *row_shape]).type
     changed = value.type != wanted
     value.type.CopyFrom(wanted)
     return changed
 
 
+def _rename_inside(graph: onnx.GraphProto, name: str, inner: str) -> None:
+    """Cuts an input or an output off the graph."""
+    for node in graph.node:
+        for tensors in (node.input, node.output):
+            tensors[:] = [inner if each == name else each for each in tensors]
+    for value in graph.value_info:
+        if value.name == name:
+            value.name = inner
+
+
 def repair(
-    model: onnx.ModelProto, in_shape: Sequence[int], widths: Mapping[str, int], stand_ins: Mapping[str, str]
+    model: onnx.ModelProto, x: Array, row_shapes: Mapping[str, Shape], stand_ins: Mapping[str, str]
 ) -> list[str]:
-    """`widths` has the columns of each output, by name and in order."""
+    """`row_shapes` has each output's shape without the batch axis, by name and in order."""
     graph, repairs = model.graph, []
     for node in graph.node:
         if node.op_type in stand_ins:
@@ -29,15 +40,21 @@ def repair(
         # These hold stack traces, with the paths of the machine that exported.
         del node.metadata_props[:]
         node.doc_string = ""
-    if [output.name for output in graph.output] != list(widths):
+    if [output.name for output in graph.output] != list(row_shapes):
         repairs.append("named the outputs")
-        for output, name in zip(graph.output, widths, strict=True):
+        for output, name in zip(graph.output, row_shapes, strict=True):
             if output.name != name:
                 graph.node.append(helper.make_node("Identity", [output.name], [name]))
                 output.name = name
+    x_type = TensorProto.INT64 if x.dtype.kind == "i" else TensorProto.FLOAT
+    if x_type == TensorProto.INT64 and (written := graph.input[0].type.tensor_type).elem_type != x_type:
+        repairs.append("made x int64")
+        _rename_inside(graph, "x", "x.narrow")
+        graph.node.insert(0, helper.make_node("Cast", ["x"], ["x.narrow"], to=written.elem_type))
+        written.elem_type = x_type
     changed = [
-        _free_batch(graph.input[0], in_shape),
-        *(_free_batch(y, [widths[y.name]]) for y in graph.output),
+        _free_batch(graph.input[0], x.shape[1:], x_type),
+        *(_free_batch(y, row_shapes[y.name]) for y in graph.output),
     ]
     if any(changed):
         repairs.append("freed the batch axis")
@@ -75,11 +92,6 @@ def _make_float64(graph: onnx.GraphProto, end: onnx.ValueInfoProto, scaling: Sca
     graph.initializer.extend(
         map(numpy_helper.from_array, (scaling.mean, scaling.deviation), (mean, deviation))
     )
-    for node in graph.node:
-        for tensors in (node.input, node.output):
-            tensors[:] = [inner if name == end.name else name for name in tensors]
-    for value in graph.value_info:
-        if value.name == end.name:
-            value.name = inner
+    _rename_inside(graph, end.name, inner)
     end.type.tensor_type.elem_type = TensorProto.DOUBLE
     return names

@@ -1,6 +1,8 @@
 """Checking an exported file and timing it, in ONNX Runtime."""
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +11,9 @@ import onnxruntime
 
 from stepmark.backends.onnx.repair import add_float64_ends, repair
 from stepmark.suite.adapter import Setup
-from stepmark.suite.aliases import Array, Arrays
+from stepmark.suite.aliases import Array
 from stepmark.suite.errors import NotInstalled
-from stepmark.suite.measure.exports import Expectation, Float64Ends
+from stepmark.suite.measure.exports import Digest, Expectation, Float64Ends, distance, verified_batch_sizes
 from stepmark.suite.measure.inference import time_calls
 from stepmark.suite.records.results import Inference, Onnx
 
@@ -21,11 +23,10 @@ NO_CUDNN = (
     "ONNX Runtime's CUDA provider can't run any convolution here, as happens without cuDNN; "
     "pip install 'onnxruntime-gpu[cuda,cudnn]'"
 )
-BATCH_SIZES = (1, 7)
 # TF32 keeps 10 bits of 23, and the reference can't measure its rounding.
 TF32_SHARE = 1e-2
-# A tensor in the file is taken for a layer's output if they agree to this share of its largest value.
-SAME_TENSOR = 1e-5
+# The most values of a file's inner tensors that are held at once.
+_INNER_VALUES = 2**26
 _CONVOLUTION = """<ir_version: 8, opset_import: ["": 13]>
 g (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) {y = Conv(x, x)}"""
 
@@ -91,24 +92,24 @@ def finish(
 ) -> Onnx:
     """Repairs the file in place, then holds it against the model at other batch sizes than its own."""
     model = onnx.load(path)
-    widths = {name: output.shape[1] for name, output in expected.outputs.items()}
-    repairs = repair(model, expected.x.shape[1:], widths, stand_ins)
+    row_shapes = {name: output.shape[1:] for name, output in expected.outputs.items()}
+    repairs = repair(model, expected.x, row_shapes, stand_ins)
     repairs += add_float64_ends(model.graph, ends) if ends else []
     onnx.save(model, path)
     onnx.checker.check_model(model, full_check=True)
+    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    del model  # the session has its own copy of the weights
     session, fallback = _open(path, expected.x[:1], setup)
-    sizes = sorted({*(size for size in BATCH_SIZES if size < len(expected.x)), len(expected.x)})
-    findings = []
-    for size in sizes:
-        for name, found in zip(widths, session.run(list(widths), {"x": expected.x[:size]}), strict=True):
-            findings += [
-                (*column, name, size) for column in _judge_columns(found, expected, name, size, setup)
-            ]
+    sizes, names = verified_batch_sizes(len(expected.x)), list(row_shapes)
+    findings = [
+        (*_judge(found, expected, name, size, setup), name, size)
+        for size in sizes
+        for name, found in zip(names, session.run(names, {"x": expected.x[:size]}), strict=True)
+    ]
     is_wrong, error, allowed, name, size = max(findings)
     record = Onnx("ok", None, error if np.isfinite(error) else None, None, path.stat().st_size)
-    record.opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     record.provider, record.batch_sizes, record.repairs = session.get_providers()[0], sizes, repairs
-    record.allowed_error = allowed
+    record.opset, record.allowed_error = opset, allowed
     if is_wrong:
         record.status = "mismatch"
         record.reason = (
@@ -119,43 +120,52 @@ def finish(
     return record
 
 
-def _judge_columns(
+def _judge(
     found: Array, expected: Expectation, name: str, size: int, setup: Setup
-) -> Iterator[tuple[bool, float, float]]:
-    """Whether each is wrong, then its error and its allowance as fractions of its scale."""
-    errors = _column_errors(found, expected.outputs[name][:size])
-    # An allowance that overflowed explains nothing.
-    allowances = np.nan_to_num(expected.rounding.get(name, 0.0), posinf=0)
+) -> tuple[bool, float, float]:
+    """Whether any value is wrong, then the worst one's error and allowance as fractions of its scale."""
+    whole = expected.outputs[name]
+    wanted = expected.smaller_batches[size][name] if size in expected.smaller_batches else whole[:size]
+    errors = distance(found, wanted) if found.shape == wanted.shape else np.full(wanted.shape, np.inf)
+    scales = np.asarray(expected.scales[name], float)
+    scales = np.where((scales > 0) & (scales < np.inf), scales, 1.0)
     least = TF32_SHARE if setup.tf32 and setup.device == "gpu" else 0.0
-    for column in np.broadcast(errors, allowances, expected.scales[name]):
-        error, allowance, scale = map(float, column)
-        scale = scale if 0 < scale < np.inf else 1.0
-        allowance = max(allowance, least * scale)
-        yield error > allowance, error / scale, allowance / scale
+    # An allowance that overflowed explains nothing.
+    allowances = np.maximum(np.nan_to_num(expected.rounding.get(name, 0.0), posinf=0), least * scales)
+    scales, allowances = (np.broadcast_to(each, whole.shape)[:size] for each in (scales, allowances))
+    wrong, shares = errors > allowances, errors / scales
+    worst = np.unravel_index((np.where(wrong, shares, -1) if wrong.any() else shares).argmax(), shares.shape)
+    return bool(wrong[worst]), float(shares[worst]), float(allowances[worst] / scales[worst])
 
 
-def _column_errors(found: Array, wanted: Array) -> Array:
-    if found.shape != wanted.shape:
-        return np.array(np.inf)
-    return np.nan_to_num(np.abs(found - wanted), nan=np.inf, posinf=np.inf).max(0)
+def _in_groups(tensors: list[onnx.ValueInfoProto], rows: int) -> Iterator[list[onnx.ValueInfoProto]]:
+    group: list[onnx.ValueInfoProto] = []
+    held = 0
+    for tensor in tensors:
+        group.append(tensor)
+        held += prod(axis.dim_value or rows for axis in tensor.type.tensor_type.shape.dim)
+        if held > _INNER_VALUES or tensor is tensors[-1]:
+            yield group
+            group, held = [], 0
 
 
-def first_missing_layer(path: Path, x: Array, layers: Arrays, setup: Setup) -> str | None:
-    """The layer after the last one whose output some tensor in the file matches; None if the last one does.
-
-    Exporters rename and merge nodes, so tensors are matched by their values.
-    """
+def layers_in_file(path: Path, x: Array, layers: Mapping[str, Digest], setup: Setup) -> set[str]:
+    """Those whose output some tensor in the file matches. Exporters rename and merge nodes, so tensors are
+    matched by their values."""
     model = onnx.shape_inference.infer_shapes(onnx.load(path))
-    model.graph.output.extend(model.graph.value_info)
-    tensors = _open(model.SerializeToString(), x, setup)[0].run(None, {"x": x})
-    missing = None
-    for name, wanted in reversed(layers.items()):
-        if any(
-            _column_errors(tensor, wanted).max() <= SAME_TENSOR * np.abs(wanted).max() for tensor in tensors
-        ):
-            break
-        missing = name
-    return missing
+    graph, found = model.graph, set[str]()
+    computed = {name for node in graph.node for name in node.output}
+    tensors = [
+        deepcopy(tensor)
+        for tensor in (*graph.value_info, *graph.output)
+        if tensor.name in computed and tensor.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    ]
+    for group in _in_groups(tensors, len(x)):
+        del graph.output[:]
+        graph.output.extend(group)
+        for digest in map(Digest.of, _open(model.SerializeToString(), x, setup)[0].run(None, {"x": x})):
+            found |= {name for name, wanted in layers.items() if wanted.matches(digest)}
+    return found
 
 
 def time_inference(path: Path, batches: list[Array], setup: Setup) -> list[Inference]:

@@ -1,5 +1,6 @@
 """PyTorch in a worker: its device, its adapters and its exporter."""
 
+import re
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepmark.backends.pytorch import graphs, ops
+from stepmark.backends.pytorch import export_rules, graphs, ops
 from stepmark.backends.pytorch.compiled import Compiled
 from stepmark.backends.pytorch.eager import Eager
 from stepmark.suite.adapter import Adapter, Setup
@@ -28,10 +29,16 @@ def _rendered(program: Program, device: torch.device) -> Callable[..., Any]:
 
 
 class _ProgramModule(torch.nn.Module):
-    def __init__(self, program: Program, weights: Arrays, device: torch.device) -> None:
+    def __init__(
+        self, program: Program, function: Callable[..., Any], weights: Arrays, device: torch.device
+    ) -> None:
         super().__init__()
-        self.function = _rendered(program, device)
-        self.names = [name.replace(".", "_") for name in program.inputs]
+        self.function = function
+        # The number keeps "a.b" apart from "a_b", and both from the names that the exporter makes up.
+        self.names = [
+            name if name == "x" else f"w{number}_{re.sub('[^A-Za-z0-9]', '_', name)}"
+            for number, name in enumerate(program.inputs)
+        ]
         for name, attribute in zip(program.inputs, self.names, strict=True):
             if name != "x":
                 self.register_buffer(attribute, torch.tensor(weights[name], device=device))
@@ -78,7 +85,7 @@ class PyTorch:
         return adapter
 
     def evaluator(self, program: Program, weights: Arrays) -> Callable[[Array], Arrays]:
-        model = _ProgramModule(program, weights, self._device)
+        model = _ProgramModule(program, _rendered(program, self._device), weights, self._device)
 
         def evaluate(x: Array) -> Arrays:
             with torch.inference_mode():
@@ -88,10 +95,11 @@ class PyTorch:
         return evaluate
 
     def export(self, program: Program, weights: Arrays, x: Array, path: Path) -> dict[str, str]:
+        function = render(program, export_rules.target())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(
-                _ProgramModule(program, weights, torch.device("cpu")).eval(),
+                _ProgramModule(program, function, weights, torch.device("cpu")).eval(),
                 (torch.tensor(x),),
                 path,
                 input_names=["x"],

@@ -35,6 +35,7 @@ class SeedGroup:
     mode: str
     device: str
     cells: list[Cell]
+    random_data: bool = False  # then its metrics mean nothing
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -122,8 +123,11 @@ def workloads_of(results: Results) -> list[Workload]:
         cells.sort(key=lambda c: (c.device, backends.index(c.backend), c.mode == "compiled", c.seed))
         by_setup = grouped(cells, lambda cell: (cell.backend, cell.mode, cell.device))
         name = title if definitions[title] == 1 else f"{title} (spec {spec_hash[:8]})"
-        groups = [SeedGroup(*setup, seeds) for setup, seeds in by_setup.items()]
-        workloads.append(Workload(name, f"model-{index}", results.models.get(spec_hash), groups))
+        model = results.models.get(spec_hash)
+        groups = [
+            SeedGroup(*setup, seeds, bool(model and model.random_data)) for setup, seeds in by_setup.items()
+        ]
+        workloads.append(Workload(name, f"model-{index}", model, groups))
     return workloads
 
 

@@ -148,7 +148,11 @@ def _map(chart: Chart, picture: Picture, values: Array, **colours: Any) -> Chart
 
 def _classes(label: str, picture: Picture) -> Classes:
     names = picture["classes"]
-    note = f"The {len(names)} commonest of {picture['class_count']} classes."
+    notes = {
+        "It counts every position that has a label.": picture.get("by_position"),
+        f"The {len(names)} commonest of {picture['class_count']:,} classes.": picture["class_count"]
+        > len(names),
+    }
     return Classes(
         label,
         names,
@@ -157,7 +161,7 @@ def _classes(label: str, picture: Picture) -> Classes:
             for _, row in zip(names, picture["confusion"], strict=True)
         ],
         [(_png(image), image["true"], image["predicted"]) for image in picture["images"]],
-        note if picture["class_count"] > len(names) else "",
+        " ".join(note for note, applies in notes.items() if applies),
     )
 
 

@@ -21,6 +21,9 @@ from stepmark.reports.render.run_tables import (
 from stepmark.reports.text import counted, duration, interval, listed, number, size, times
 from stepmark.suite.records.results import Check
 
+LONGEST_TABLE = 40
+LAYERS_IN_BRIEF = 10
+
 
 def speed(workload: Workload) -> pd.DataFrame:
     return table(
@@ -153,25 +156,38 @@ def _latency(seconds: list[float], batch: int) -> TableEntry | None:
     return amount(figures["median_seconds"], duration, note)
 
 
-def layers(workload: Workload) -> pd.DataFrame:
-    """The layer table, with each group's worst parity check beside the layer that it concerns."""
+def layers(workload: Workload) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The layer table in brief and whole, with each group's worst parity check beside its layer.
+
+    Only a long table has a brief form: its first rows that fail, and then those nearest to failing.
+    """
     rows: dict[str, dict[str, TableEntry | str | None]] = {
         f"layer {layer.position}": {
-            "Layer": f"{layer.position}  {layer.type}",
+            "Layer": TableEntry(layer.position, layer.type),
             "Output": TableEntry("×".join(map(str, layer.shape)), numeric=True),
             "Parameters": amount(layer.parameters or None, "{:,}".format),
         }
         for layer in (workload.model.layers if workload.model else [])
     }
+    shares: dict[str, float] = {}
     for group in workload.groups:
         checks = (check for cell in group.cells for check in cell.parity.checks)
         for place, found in grouped(checks, lambda c: f"layer {c.layer}" if c.layer else c.quantity).items():
-            rows.setdefault(place, {"Layer": place})[group.label] = _worst(found)
-    return table(rows.values())
+            worst = max(found, key=lambda check: (not check.passed, _share(check)))
+            rows.setdefault(place, {"Layer": worst.layer or place})[group.label] = _checked(worst)
+            shares[place] = max(shares.get(place, 0), _share(worst) if worst.passed else inf)
+    if len(rows) <= LONGEST_TABLE:
+        return table([]), table(rows.values())
+    chosen = sorted((place for place in rows if place in shares), key=lambda place: -shares[place])
+    brief = [row for place, row in rows.items() if place in chosen[:LAYERS_IN_BRIEF]]
+    return table(brief), table(rows.values())
 
 
-def _worst(checks: list[Check]) -> TableEntry:
-    worst = max(checks, key=lambda c: (not c.passed, inf if c.error is None else c.error / (c.rounding or 1)))
+def _share(check: Check) -> float:
+    return inf if check.error is None else check.error / (check.rounding or 1)
+
+
+def _checked(worst: Check) -> TableEntry:
     text = "not finite" if worst.error is None else number(worst.error, 2)
     if worst.passed:
         return TableEntry(text, f"of {number(worst.rounding, 2)}", numeric=True)

@@ -34,7 +34,7 @@ def learning_curves(workload: Workload, palette: Palette) -> Iterator[Chart]:
     for field, name in (("loss", "Training loss"), ("metric", f"Test {workload.metric}")):
         curves = [(pen, [p for p in history if getattr(p, field) is not None]) for pen, history in histories]
         values = [getattr(point, field) for _, points in curves for point in points]
-        if not values:
+        if not values or (field == "metric" and workload.groups[0].random_data):
             continue
         bound = workload.target.get(workload.metric) if field == "metric" else None
         for along, against, label in (("step", "steps", "step"), ("seconds", "time", "seconds of training")):

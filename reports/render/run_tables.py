@@ -72,7 +72,8 @@ def step_time(group: SeedGroup) -> TableEntry:
 
 
 def score(group: SeedGroup, metric: str) -> TableEntry | None:
-    return over_seeds(group.scores(metric), metric_value)
+    entry = over_seeds(group.scores(metric), metric_value)
+    return replace(entry, note="random data: means nothing") if entry and group.random_data else entry
 
 
 def target(group: SeedGroup) -> TableEntry | None:
@@ -103,14 +104,19 @@ def overview(workloads: list[Workload]) -> pd.DataFrame:
             "Compile": amount(group.mean(lambda cell: cell.compile_seconds), duration),
             "Memory": amount(group.mean(lambda cell: cell.peak_memory_bytes), size),
             "Parity": status(group.parity),
-            "Metric": workload.metric if group.trained else None,
-            "Reached": score(group, workload.metric),
+            **_reached(workload, group),
             "Target": target(group),
             "ONNX": export(group),
         }
         for workload in workloads
         for group in workload.groups
     )
+
+
+def _reached(workload: Workload, group: SeedGroup) -> Row:
+    if group.trained and group.random_data:  # the terminal shows no notes, so the figure is left out
+        return {"Metric": "random data", "Reached": None}
+    return {"Metric": workload.metric if group.trained else None, "Reached": score(group, workload.metric)}
 
 
 def ranking(workloads: list[Workload]) -> pd.DataFrame:

@@ -146,7 +146,7 @@ class Trends:
             yield chart
             metric = sightings[-1].workload.metric
             scored = [(s, fmean(values)) for s in sightings if (values := s.group.scores(metric))]
-            if scored:
+            if scored and not sightings[-1].group.random_data:
                 chart = Chart(f"{title}: {metric}", note)
                 with chart_axes(chart, "UTC" if dated else "run") as axes:
                     for pen, points in grouped(scored, lambda pair: palette.pen(pair[0].group)).items():

@@ -121,6 +121,9 @@ def _csv(files: Sequence[Labelled]) -> str:
     frame = cells_frame([cell for _, results in files for cell in results.cells])
     frame.insert(0, "run", [label for label, results in files for _ in results.cells])
     frame.insert(1, "created", [results.created for _, results in files for _ in results.cells])
+    models = [results.models.get(cell.spec_hash) for _, results in files for cell in results.cells]
+    if any(random := [bool(model and model.random_data) for model in models]):
+        frame["random_data"] = random
     shown = frame.astype(object).apply(lambda column: pd.Series(map(_field, column), dtype=object))
     return shown.rename(columns=spreadsheet).to_csv(index=False, lineterminator="\r\n")
 

@@ -7,19 +7,36 @@ import numpy as np
 
 from stepmark.backends import exporter, float32_rounding, worker_only
 from stepmark.backends.process.worker import WorkerError, cause_of
+from stepmark.backends.registry import REFERENCE_BACKEND
 from stepmark.runs.pool import SharedWorker, WorkerPool
-from stepmark.suite.aliases import Arrays, Formula
+from stepmark.suite.aliases import Array, Arrays, Formula
 from stepmark.suite.errors import InputError, NotInstalled, Unsupported, at
 from stepmark.suite.files import replacing
 from stepmark.suite.loading.equations import check_differentiable
 from stepmark.suite.loading.parsing import Scope
-from stepmark.suite.measure.exports import LOGISTIC_OPS, Expectation, expectation, float64_ends, sample_inputs
+from stepmark.suite.measure.exports import (
+    LOGISTIC_OPS,
+    RULED_OUT,
+    Expectation,
+    channel_axes,
+    expectation,
+    float64_ends,
+    sample_inputs,
+    verified_batch_sizes,
+)
+from stepmark.suite.measure.parity import MARGIN
 from stepmark.suite.programs import unknown_formulas
 from stepmark.suite.records.results import Onnx
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.formula import summands
+from stepmark.suite.spec.network import INPUT
 from stepmark.suite.spec.problem import Problem
 from stepmark.suite.spec.sources import Samples, StoredData
+
+# Where moved weights tip an argmax or a floor, what is measured is no rounding, and would let any file pass.
+LARGEST_MODULE_ALLOWANCE = 1e-2
+# A channel with fewer values than this has too few for an allowance of its own.
+FEWEST_VALUES = 32
 
 
 def output_formulas(spec: Spec, names: tuple[str, ...]) -> dict[str, Formula]:
@@ -89,15 +106,45 @@ def _rounding(
     else:
         columns = reference.call(worker_only.export_rounding.column_rounding, *arguments)
     if problem.spec.network.of_type(*LOGISTIC_OPS):
-        logistic = framework.call(float32_rounding.logistic_rounding, framework.setup, *arguments)
-        columns = np.maximum(columns, logistic)
+        strays = framework.call(float32_rounding.logistic_strays, framework.setup, *arguments)
+        columns = np.maximum(columns, MARGIN * strays.max(0))
     if formulas:
         return dict(zip(formulas, columns, strict=True))
-    if scaling := problem.output_scaling:
-        # Adding the mean rounds once more, in the file and in what it is held against.
-        largest = np.abs(expected.outputs["y"]).max(0).astype(scaling.mean.dtype)
-        columns = columns * scaling.deviation + 2 * np.spacing(largest)
-    return {"y": columns}
+    return {"y": _in_users_units(problem, columns, expected.outputs["y"])}
+
+
+def _in_users_units(problem: Problem, allowances: Array, y: Array) -> Array:
+    if not (scaling := problem.output_scaling):
+        return allowances
+    # Adding the mean rounds once more, in the file and in what it is held against.
+    largest = np.abs(y).max(channel_axes(y), keepdims=True).astype(scaling.mean.dtype)
+    return allowances * scaling.deviation + 2 * np.spacing(largest)
+
+
+def _pooled(spec: Spec, strays: Array, y: Array) -> Array:
+    """One value's stray can be small by chance, so each gets the largest among those that are like it."""
+    if spec.loss == "cross_entropy":
+        ruled_out = y < RULED_OUT
+        usual = strays.max(where=~ruled_out, initial=0)
+        return np.where(ruled_out, np.maximum(strays, usual), usual) if ruled_out.any() else usual
+    return strays.max(channel_axes(y) if y[:, 0].size >= FEWEST_VALUES else None, keepdims=True)
+
+
+def _module_expectation(pool: WorkerPool, problem: Problem, trained: Expectation | None) -> Expectation:
+    """The user's module itself gives the allowance, and the outputs at the smaller batch sizes. The trained
+    model gives those at the largest, if it is at hand."""
+    x, bare = trained.x if trained else sample_inputs(problem), without_data(problem)
+    reference, scaling = pool.reference(), problem.output_scaling
+    exact, strays = reference.call(worker_only.export_rounding.module_outputs, bare, x)
+    if problem.spec.network.in_mode(training=False).of_type(*LOGISTIC_OPS):
+        setup = pool.framework(REFERENCE_BACKEND).setup
+        strays = np.maximum(strays, reference.call(float32_rounding.logistic_strays, setup, bare, None, x))
+    outputs = {size: {"y": scaling.undo(y) if scaling else y} for size, y in exact.items()}
+    y = outputs.pop(len(x))["y"]
+    expected = trained or expectation(problem, x, y)
+    allowances = _in_users_units(problem, MARGIN * _pooled(problem.spec, strays, exact[len(x)]), y)
+    allowances = np.minimum(allowances, LARGEST_MODULE_ALLOWANCE * expected.scales["y"])
+    return replace(expected, rounding={"y": allowances}, smaller_batches=outputs)
 
 
 def export(
@@ -112,27 +159,43 @@ def export(
     """Exports `problem.weights`. A file that fails is not kept; one that disagrees is, to be looked into."""
     framework = pool.framework(backend)
     try:
-        expected = expected or expected_outputs(pool, backend, problem, formulas)
-        problem = without_data(problem)
+        bare = without_data(problem)
         with replacing(path.absolute()) as draft:
             draft.touch()
-            stand_ins = framework.call(exporter.export, framework.setup, problem, formulas, expected.x, draft)
-            expected = replace(expected, rounding=_rounding(pool, backend, problem, formulas, expected))
+            x = expected.x if expected else sample_inputs(problem)
+            stand_ins = framework.call(exporter.export, framework.setup, bare, formulas, x, draft)
+            if problem.spec.module:
+                expected = _module_expectation(pool, problem, expected)
+            else:
+                expected = expected or expected_outputs(pool, backend, problem, formulas)
+                expected = replace(expected, rounding=_rounding(pool, backend, bare, formulas, expected))
             record = runner.call(
                 worker_only.running.finish, draft, stand_ins, expected, runner.setup, float64_ends(problem)
             )
             if record.status == "mismatch":
-                x = expected.x[:7]
-                layers = framework.call(exporter.layer_outputs, framework.setup, problem, x)
-                name = runner.call(worker_only.running.first_missing_layer, draft, x, layers, runner.setup)
-                record.reason = f"{record.reason}; {_where(problem.spec, name)}"
+                judge = pool.framework(REFERENCE_BACKEND) if problem.spec.module else framework
+                x = x[: verified_batch_sizes(len(x))[1]]
+                layers = judge.call(exporter.layer_digests, judge.setup, bare, x)
+                found = runner.call(worker_only.running.layers_in_file, draft, x, layers, runner.setup)
+                record.reason = f"{record.reason}; {_where(problem.spec, set(layers), found)}"
     except (WorkerError, Unsupported) as error:
         return Onnx("failed", reason=str(error), cause=cause_of(error))
     return record
 
 
-def _where(spec: Spec, output: str | None) -> str:
-    for layer in spec.network:
-        if output == f"{layer.name}.output":
-            return f"the first layer that differs is layer {layer.position} ({layer.type})"
+def _where(spec: Spec, sought: set[str], found: set[str]) -> str:
+    """A layer that the exporter merged into a later one is missing too, but then that one is found."""
+    layers, right = spec.network.in_mode(training=False).layers, set(found)
+    for layer in reversed(layers):
+        # `expand` may read no more of an input than its batch size.
+        if layer.name in right and layer.type != "expand":
+            right.update(layer.inputs)
+    computed_from_x = {INPUT}  # exporters fold the others into constants
+    for layer in layers:
+        if computed_from_x.intersection(layer.inputs):
+            computed_from_x.add(layer.name)
+            if layer.name in sought - right:
+                return f"the first layer that differs is layer {layer.position} ({layer.type})"
+    if spec.module:
+        return "every layer agrees with the captured graph, so that graph may differ from the module"
     return "every layer agrees, so look at what follows the network"

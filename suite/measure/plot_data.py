@@ -1,6 +1,7 @@
 """What a trained model learnt, as a few numbers that a report can draw. Runs in the worker.
 
-A picture's "kind" is "curve", "scatter", "classes", "solution_1d" or "solution_2d".
+A picture's "kind" is "curve", "scatter", "classes", "solution_1d" or "solution_2d". It is empty for
+random data, from which nothing can be learnt.
 """
 
 from __future__ import annotations
@@ -8,14 +9,16 @@ from __future__ import annotations
 from base64 import b64encode
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.spec.formula import evaluate_columns
-from stepmark.suite.spec.problem import Problem
-from stepmark.suite.spec.sources import Equation, FormulaData, Samples, StoredData
+from stepmark.suite.spec.problem import Problem, generator
+from stepmark.suite.spec.sources import Equation, FormulaData, RandomData, Samples, StoredData
+from stepmark.suite.training.scoring import in_chunks
 
 MAX_OUTPUTS = 3
 MAX_CLASSES = 20
@@ -24,24 +27,24 @@ IMAGES = 10
 IMAGE_SIDE = 64
 POINTS = 200
 GRID_SIDE = 64
-ROWS_PER_CALL = 500
 
 
 def picture(problem: Problem, predict: Callable[[Array], Array], weights: Arrays) -> dict[str, Any]:
     """`predict` takes rows as the ONNX file does, and answers in the user's units or with logits."""
+    if isinstance(problem.spec.data, RandomData):
+        return {}
 
     def predict_stored(rows: Array) -> Array:
-        starts = range(0, len(rows), ROWS_PER_CALL)
-        return np.concatenate(
-            [np.array(predict(problem.inputs(rows[i : i + ROWS_PER_CALL]))) for i in starts]
-        )
+        return in_chunks(lambda x: np.array(predict(problem.inputs(x))), rows, problem.spec.network)
 
     # A solution may be singular on an edge; what is not finite becomes null.
     with np.errstate(all="ignore"):
         if problem.spec.equation:
             return _solution(problem.spec.equation, predict_stored)
         if problem.spec.loss == "cross_entropy":
-            return _classes(problem, predict_stored)
+            return _classes(problem, predict)
+        if len(problem.spec.network.layers[-1].out_shape) > 1:
+            return _pooled_fit(problem, predict_stored)
         return _fit(problem, predict_stored) | _linear_weights(problem, weights)
 
 
@@ -71,8 +74,8 @@ def _column_names(problem: Problem) -> tuple[list[str], list[str]]:
     assert isinstance(data, StoredData)
     output_prefix = "" if problem.spec.loss == "cross_entropy" else "y"
     return (
-        _named(data.input_names, network.in_shape[0], "x"),
-        _named(data.output_names, network.layers[-1].out_shape[0], output_prefix),
+        _named(data.input_names, prod(network.in_shape[:1]), "x"),
+        _named(data.output_names, network.layers[-1].out_shape[problem.spec.class_axis - 1], output_prefix),
     )
 
 
@@ -80,7 +83,7 @@ def _fit(problem: Problem, predict: Callable[[Array], Array]) -> dict[str, Any]:
     inputs, outputs = _column_names(problem)
     rows = _spread(len(problem.test.x), POINTS)
     x, true = problem.test.x[rows], problem.test.y[rows].reshape(len(rows), -1)
-    is_curve = x.shape[1:] == (1,)
+    is_curve = x.shape[1:] == (1,) and not problem.spec.network.takes_tokens
     at = np.linspace(x.min(), x.max(), POINTS)[:, None] if is_curve else x
     predicted, numbers = predict(at), partial(_numbers, digits=_digits(problem))
     panels = [
@@ -91,6 +94,17 @@ def _fit(problem: Problem, predict: Callable[[Array], Array]) -> dict[str, Any]:
     if is_curve:
         return {"kind": "curve", "input": inputs[0], "x": numbers(x), "curve_x": numbers(at), **shared}
     return {"kind": "scatter", **shared}
+
+
+def _pooled_fit(problem: Problem, predict: Callable[[Array], Array]) -> dict[str, Any]:
+    """For outputs such as images or sequences: values from all over them, in one panel."""
+    rows = _spread(len(problem.test.x), IMAGES)
+    true, predicted = problem.test.y[rows].ravel(), predict(problem.test.x[rows]).ravel()
+    # Evenly spaced values could all lie on an image's edge.
+    shown = generator(problem.seed, "picture").choice(len(true), min(len(true), POINTS), replace=False)
+    numbers = partial(_numbers, digits=_digits(problem))
+    panel = {"name": "y", "true": numbers(true[shown]), "predicted": numbers(predicted[shown])}
+    return {"kind": "scatter", "outputs": [panel], "output_count": 1}
 
 
 def _linear_weights(problem: Problem, weights: Arrays) -> dict[str, Any]:
@@ -140,14 +154,21 @@ def _true_coefficients(problem: Problem, output: str) -> list[float | None]:
 
 
 def _classes(problem: Problem, predict: Callable[[Array], Array]) -> dict[str, Any]:
-    names = _column_names(problem)[1]
-    true, predicted = problem.test.y.ravel().astype(int), predict(problem.test.x).argmax(axis=1)
+    spec, test, names = problem.spec, problem.test, _column_names(problem)[1]
+    predicted = in_chunks(lambda x: predict(problem.inputs(x)).argmax(spec.class_axis), test.x, spec.network)
+    true, predicted = test.y.ravel().astype(int), predicted.ravel()
     shown = np.sort(np.argsort(-np.bincount(true, minlength=len(names)), kind="stable")[:MAX_CLASSES])
-    images = problem.test.x[: IMAGES if problem.test.x.ndim == 4 else 0]
+    by_position = len(true) > len(test.x)
+    # A module's four axes may be anything, so they count as an image only with an image's channels.
+    are_images = (
+        test.x.ndim == 4 and not spec.network.takes_tokens and not (spec.module and test.x.shape[1] > 4)
+    )
+    images = test.x[: IMAGES if are_images and not by_position else 0]
     return {
         "kind": "classes",
         "classes": [names[i] for i in shown],
         "class_count": len(names),
+        "by_position": by_position,
         "confusion": [np.bincount(predicted[true == i], minlength=len(names))[shown].tolist() for i in shown],
         "images": [
             {"true": names[true[i]], "predicted": names[predicted[i]], **_thumbnail(image)}

@@ -42,6 +42,7 @@ class Model:
     steps: int
     input_shape: list[int]
     layers: list[LayerRow]
+    random_data: bool = False  # made-up rows, on which metrics mean nothing
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from math import prod
+from math import ceil, prod
 
 import numpy as np
 
@@ -15,12 +15,34 @@ from stepmark.suite.spec.problem import Problem
 from stepmark.suite.training.residuals import ResidualMetric
 
 _VALUES_AT_ONCE = 2**23
+# Sample rows are a power of two, and the most whose forward pass stays within both limits.
+_SAMPLE_ROWS = (256, 128, 64, 32, 16, 8, 4)
+_SAMPLE_VALUES, _SAMPLE_MULTIPLICATIONS = 2**26, 2**33
+
+
+def _values_per_row(network: Network) -> int:
+    return sum(prod(layer.out_shape) for layer in network.in_mode(training=False))
+
+
+def sample_rows(network: Network) -> int:
+    """How many rows a trained model is compared with its ONNX file on."""
+    most = min(
+        _SAMPLE_VALUES // _values_per_row(network), _SAMPLE_MULTIPLICATIONS // (network.multiplications or 1)
+    )
+    return next((rows for rows in _SAMPLE_ROWS if rows <= most), _SAMPLE_ROWS[-1])
+
+
+def chunks(rows: Array, network: Network) -> list[Array]:
+    """Bounds the memory that evaluating takes, whatever the number of rows.
+
+    Sample rows stay together, since a module may mix its rows. None is left alone, since it may squeeze them.
+    """
+    most = max(sample_rows(network), _VALUES_AT_ONCE // _values_per_row(network))
+    return np.array_split(rows, ceil(len(rows) / most))
 
 
 def in_chunks(function: Callable[[Array], Array], x: Array, network: Network) -> Array:
-    """Bounds the memory that evaluating takes, whatever the number of rows."""
-    rows = max(1, _VALUES_AT_ONCE // sum(prod(layer.out_shape) for layer in network))
-    return np.concatenate([function(x[start : start + rows]) for start in range(0, len(x), rows)])
+    return np.concatenate([function(chunk) for chunk in chunks(x, network)])
 
 
 class Scorer:
@@ -33,8 +55,10 @@ class Scorer:
     def predict(self, x: Array) -> Array:
         """What the exported file should compute. Scaling and transforms are applied apart from its graph."""
         problem = self._problem
-        scaled = problem.scaled(x).astype(np.float32)
-        y = in_chunks(self._adapter.predict, scaled, problem.spec.network).astype(np.float64)
+        network = problem.spec.network
+        scaled = problem.scaled(x).astype(np.int64 if network.takes_tokens else np.float32)
+        y = in_chunks(self._adapter.predict, scaled, network).astype(np.float64)
+        y = y.reshape(len(x), *network.layers[-1].out_shape)  # a module may squeeze a single row
         if equation := problem.spec.equation:
             values = solution(equation, list(x.astype(np.float64).T), list(y.T), np)
             return np.stack([values[name] for name in equation.unknowns], axis=1)
@@ -72,23 +96,34 @@ class Scorer:
     def metrics(self, residuals: Mapping[str, float]) -> dict[str, float]:
         """Of the adapter as it stands. `residuals` are its weights' relative ones, where they are wanted."""
         problem, metrics = self._problem, {}
-        if problem.test.y.size:
+        if problem.spec.loss == "cross_entropy":
+            metrics = self._class_metrics()
+        elif problem.test.y.size:
             predicted = in_chunks(
                 lambda x: self.predict(problem.inputs(x)), problem.test.x, problem.spec.network
             )
-            score = class_metrics if problem.spec.loss == "cross_entropy" else value_metrics
-            metrics = score(predicted, problem.test.y)
+            metrics = value_metrics(predicted, problem.test.y)
         if residuals:
             metrics["residual"] = float(np.max(list(residuals.values())))  # unlike max, it keeps a NaN
         return metrics
 
+    def _class_metrics(self) -> dict[str, float]:
+        """Means over every position that has a label. Logits can be huge, so only a chunk's are held."""
+        problem, spec, test = self._problem, self._problem.spec, self._problem.test
+        totals = np.zeros(2)
+        for x, labels in zip(chunks(test.x, spec.network), chunks(test.y, spec.network), strict=True):
+            totals += _class_totals(self.predict(problem.inputs(x)), labels, spec.class_axis)
+        accuracy, cross_entropy = (totals / test.y.size).tolist()
+        return {"accuracy": accuracy, "cross_entropy": cross_entropy}
 
-def class_metrics(logits: Array, labels: Array) -> dict[str, float]:
-    losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]
-    return {
-        "accuracy": float(np.mean(logits.argmax(axis=1) == labels)),
-        "cross_entropy": float(losses.mean()),
-    }
+
+def _class_totals(logits: Array, labels: Array, axis: int) -> tuple[float, float]:
+    """The number of right answers, and the sum of the losses."""
+    with np.errstate(invalid="ignore"):  # a model that has diverged scores NaN
+        shifted = logits - logits.max(axis, keepdims=True)
+    chosen = np.take_along_axis(shifted, np.expand_dims(labels, axis), axis).sum()
+    losses = np.log(np.exp(shifted, out=shifted).sum(axis)).sum() - chosen
+    return float(np.sum(logits.argmax(axis) == labels)), float(losses)
 
 
 def value_metrics(predicted: Array, true: Array) -> dict[str, float]:
