@@ -1,0 +1,1 @@
+"""Python source as text: its names, settings, statements and layout."""
