@@ -6,8 +6,9 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
-from mindspore.ops.operations._grad_ops import TanhGrad
 
+from stepmark.backends.mindspore import equivalents
+from stepmark.backends.mindspore.equivalents import GRU, Tanh, elu, leaky_relu, slice_along
 from stepmark.suite.aliases import Array, Shape, Size2d
 from stepmark.suite.rendering import ARITHMETIC, Rule, Target
 
@@ -16,28 +17,14 @@ TANH_NOTE = "from tanh(x / 2): the native float32 tanh is off by up to 1e-4"
 
 
 def constant(value: Any) -> Tensor:
-    return Tensor(np.array(value, np.float32))
+    """Whole numbers and truth values in an array stay what they are."""
+    exact = isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "f"
+    return Tensor(np.array(value, None if exact else np.float32))
 
 
 def to_numpy(tensor: Tensor) -> Array:
     """Waits for the device. The copy matters: `asnumpy` can share memory with a weight."""
     return np.array(tensor.asnumpy())
-
-
-class Tanh(nn.Cell):
-    """The doubling formula squares the native kernel's error away."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tanh, self.tanh_grad, self.half = ops.Tanh(), TanhGrad(), constant(0.5)
-        self.divide = ops.RealDiv()
-
-    def construct(self, x: Tensor) -> Tensor:
-        t = self.tanh(x * self.half)
-        return self.divide(t, t * t * self.half + self.half)
-
-    def bprop(self, x: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor]:
-        return (self.tanh_grad(out, dout),)
 
 
 class MeanSquare(nn.Cell):
@@ -71,61 +58,6 @@ def padded(pool: Op, padding: Size2d, in_shape: Shape, fill: float) -> Op:
     return padded_pool
 
 
-def _conv2d(out: int, kernel: Size2d, stride: Size2d, padding: Size2d, dilation: Size2d, groups: int) -> Op:
-    # The exporter mixes up the sides where height and width are padded differently.
-    own = padding[0] if padding[0] == padding[1] else 0
-    conv = ops.Conv2D(out, kernel, pad_mode="pad", pad=own, stride=stride, dilation=dilation, group=groups)
-    if padding[0] == padding[1]:
-        return conv
-    pad = _padding(padding)
-
-    def padded_conv(x: Tensor, weight: Tensor) -> Tensor:
-        return conv(pad(x), weight)
-
-    return padded_conv
-
-
-def _conv2d_with_bias(*attrs: Any) -> Op:
-    conv, add_bias = _conv2d(*attrs), ops.BiasAdd()
-
-    def conv2d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return add_bias(conv(x, weight), bias)
-
-    return conv2d
-
-
-def _batch_norm(eps: float, momentum: float, rank: int) -> Op:
-    normalise = ops.BatchNorm(is_training=True, epsilon=eps, momentum=momentum)
-
-    def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return normalise(x, weight, bias, mean, variance)[0]
-
-    return batch_norm
-
-
-def _frozen_batch_norm(eps: float, momentum: float, rank: int) -> Op:
-    # Spelt out, since the exporter bakes the batch size into the native op.
-    shape, floor = (1, -1) + (1,) * (rank - 1), constant(eps)
-
-    def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return (x - mean.reshape(shape)) * (weight / ops.sqrt(variance + floor)).reshape(
-            shape
-        ) + bias.reshape(shape)
-
-    return batch_norm
-
-
-def _layer_norm(shape: Shape, eps: float) -> Op:
-    # Spelt out, so that one form serves for training and for export.
-    axes, floor, mean = tuple(range(1, len(shape) + 1)), constant(eps), ops.ReduceMean(keep_dims=True)
-
-    def normalise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        centred = x - mean(x, axes)
-        return centred / ops.sqrt(mean(centred * centred, axes) + floor) * weight + bias
-
-    return normalise
-
-
 def native_dropout(p: float, seed: int, layer: int) -> Op:
     return ops.Dropout(1.0 - p, seed, layer + 1)
 
@@ -135,32 +67,13 @@ def _dropout_rule(seed: int) -> Rule:
         native = native_dropout(p, seed, layer)
 
         def dropout(x: Tensor, mask: Tensor, use_native: Tensor) -> Tensor:
-            return native(x)[0] * use_native + x * mask[: x.shape[0]]
+            return native(x)[0] * use_native + x * ops.reshape(
+                slice_along(ops.reshape(mask, (-1,)), 0, 0, x.size), x.shape
+            )
 
         return dropout
 
     return rule
-
-
-def _leaky_relu(slope: float) -> Op:
-    relu, below = ops.ReLU(), constant(slope)
-
-    def leaky_relu(x: Tensor) -> Tensor:
-        above = relu(x)
-        return above + (x - above) * below
-
-    return leaky_relu
-
-
-def elu(alpha: float) -> Op:
-    # The native op takes no alpha but 1, and does not export.
-    relu, scale, one = ops.ReLU(), constant(alpha), constant(1)
-
-    def apply(x: Tensor) -> Tensor:
-        above = relu(x)
-        return above + (ops.exp(x - above) - one) * scale
-
-    return apply
 
 
 def _cross_entropy() -> Op:
@@ -168,6 +81,8 @@ def _cross_entropy() -> Op:
 
 
 _NAMES = {
+    **{name: value for name, value in vars(equivalents).items() if not name.startswith("_")},
+    "nan": np.nan,
     "ms": ms,
     "ops": ops,
     "matmul": ops.MatMul(transpose_b=True),
@@ -189,33 +104,73 @@ RULES: dict[str, Rule] = {
     "sigmoid": ops.Sigmoid,
     "softplus": ops.Softplus,
     "silu": "{0} * ops.sigmoid({0})",
-    "gelu": "{0} * (erf({0} * root_half) * half + half)",
+    "gelu": "gelu({0})",
     "normal_cdf": "erf({0} * root_half) * half + half",
-    "leaky_relu": _leaky_relu,
+    "leaky_relu": leaky_relu,
     "elu": elu,
     "pow": ops.Pow,
     "step": "ops.cast(ops.greater({0}, zero), ms.float32)",
     "linear": "add_bias(matmul({0}, {1}), {2})",
     "matmul": "matmul({0}, {1})",
-    "conv2d": _conv2d_with_bias,
-    "conv2d_no_bias": _conv2d,
-    "max_pool2d": lambda kernel, stride, pad, shape: padded(ops.MaxPool(kernel, stride), pad, shape, -3e38),
-    "avg_pool2d": lambda kernel, stride, pad, shape: padded(ops.AvgPool(kernel, stride), pad, shape, 0),
+    "conv2d": "convolution({0}, {1}, {2}, {a[2]}, {a[3]}, {a[4]}, {a[5]})",
+    "conv2d_no_bias": "convolution({0}, {1}, None, {a[2]}, {a[3]}, {a[4]}, {a[5]})",
+    "max_pool2d": "max_pool({0}, {a[0]}, {a[1]}, {a[2]}, (1, 1))",
+    "avg_pool2d": "avg_pool({0}, {a[0]}, {a[1]}, {a[2]})",
     "global_avg_pool2d": "mean_kept({0}, (2, 3))",
     "flatten": "{0}.reshape((-1, {a[0]}))",
-    "batch_norm": _batch_norm,
-    "batch_norm_frozen": _frozen_batch_norm,
-    "layer_norm": _layer_norm,
+    "batch_norm": "batch_norm({all}, {a[0]}, {a[1]})",
+    "batch_norm_frozen": "frozen_batch_norm({all}, {a[0]})",
+    "layer_norm": "layer_norm({all}, {a[1]})",
     "dropout": _dropout_rule(1),
     "column": "{0}[:, {a[0]} : {a[0]} + 1]",
     "rows": "{0}[{a[0]} : {a[1]}]",
     "row_mean": "mean_kept({0}, 1)",
     "beside": "ops.concat(({0}, {1}), 1)",
-    "by_channel": "{0}.reshape((1, -1, 1, 1))",
     "mean_square": "mean_square({0})",
     "mse": "mean_square({0} - {1})",
     "mae": "mean(ops.abs({0} - {1}))",
     "cross_entropy": _cross_entropy,
+    **{
+        name: f"ops.{name}({{all}})"
+        for name in (
+            *("erf", "atan", "floor", "sign", "rsqrt", "hardsigmoid", "maximum", "minimum"),
+            *("equal", "greater", "greater_equal", "logical_and", "logical_or", "logical_not"),
+        )
+    },
+    **{name: f"precise_near_zero(ops.{name}, {{0}})" for name in ("log1p", "expm1")},
+    **{name: f"ops.{name}({{0}}, {{a[0]}}, {{a[1]}})" for name in ("sum", "mean", "amax", "clamp")},
+    **{
+        name: f"ops.{name}({{0}}, {{a[0]}})"
+        for name in ("argmax", "cumsum", "softmax", "log_softmax", "reshape")
+    },
+    "gelu_tanh": "ops.gelu({0}, 'tanh')",
+    "hardswish": "{0} * ops.hardsigmoid({0})",  # the native op's gradient differs at -3 and 3
+    "hardtanh": "hardtanh({0}, {a[0]}, {a[1]})",
+    "where": "ops.select({all})",
+    "cast": "cast({0}, {a[0]!r})",
+    "detach": "ops.stop_gradient({0})",
+    "copy": "{0}.copy()",
+    "store": "store({all})",
+    "permute": "ops.transpose({0}, {a[0]})",
+    "slice": "slice_along({0}, {a[0]}, {a[1]}, {a[2]}, {a[3]})",
+    "concat": "ops.concat([{all}], {a[0]})",
+    "expand": "expand({all}, {a[0]}, {a[1]})",
+    "pad": "pad({0}, {a[0]}, {a[1]})",
+    "take": "take({all}, {a[0]})",
+    "take_along": "ops.gather_elements({0}, {a[0]}, {1})",
+    "embedding": "embedding({all}, {a[0]})",
+    "dense": "dense({all})",
+    "batch_matmul": "batch_matmul({all})",
+    "convolution": "convolution({all}, {a[0]}, {a[1]}, {a[2]}, {a[3]})",
+    **{
+        name: f"{name}({{all}}, {{a[0]}}, {{a[1]}}, {{a[2]}}, {{a[3]}}, {{a[4]}})"
+        for name in ("transposed_convolution", "max_pool", "avg_pool")
+    },
+    "adaptive_avg_pool": "adaptive_avg_pool({a[0]}, {all})",
+    "interpolate": "resample({all})",
+    "group_norm": "group_norm({all}, {a[0]}, {a[1]})",
+    "lstm": "lstm({a[0]}, {all})",
+    "gru": GRU,
 }
 # The exporter has no Erf, so Floor, which no program uses, is written and then renamed.
 STAND_INS = {"Floor": "Erf"}
@@ -225,6 +180,7 @@ EXPORT_RULES: dict[str, Rule] = {
     "sinh": "(ops.exp({0}) - ops.exp(-{0})) * half",
     "cosh": "(ops.exp({0}) + ops.exp(-{0})) * half",
     "div": ops.RealDiv,
+    "gelu": "{0} * (erf({0} * root_half) * half + half)",
 }
 
 
