@@ -16,6 +16,7 @@ from turns import print_table
 
 from stepmark.reports.text import number
 from stepmark.runner import run
+from stepmark.runs.pool import capturing
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import MODES
 from stepmark.suite.loading.specs import load_specs
@@ -39,9 +40,11 @@ def main() -> None:
     options = Options(
         ["pytorch", "mindspore"], given.mode, ["cpu"], resume=True, export=False, inference=False
     )
+    with capturing() as capture:
+        specs = load_specs(given.models, capture=capture)
     samples = defaultdict(list)
     for count in range(given.runs):
-        cells = run(load_specs(given.models), replace(options, out=given.folder / str(count))).cells
+        cells = run(specs, replace(options, out=given.folder / str(count))).cells
         for mindspore in (cell for cell in cells if cell.backend == "mindspore"):
             pytorch = next(c for c in cells if (c.model, c.mode) == (mindspore.model, mindspore.mode))
             samples[mindspore.mode, mindspore.model].append(shared_rounds(mindspore, pytorch))

@@ -22,11 +22,10 @@ from stepmark.backends.process.worker import Worker, WorkerError
 from stepmark.backends.registry import BUILT_IN
 from stepmark.backends.session import Session
 from stepmark.runs.parity_judge import Judge
-from stepmark.runs.pool import WorkerPool
+from stepmark.runs.pool import WorkerPool, capturing
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import MODES, Setup
 from stepmark.suite.errors import Diverged, Unsupported
-from stepmark.suite.loading.sampling import draw
 from stepmark.suite.loading.spec_files import default_suite
 from stepmark.suite.loading.specs import build_spec, load_specs
 from stepmark.suite.measure.parity import closeness
@@ -65,7 +64,7 @@ def run(specs: list[Spec], seeds: int, setups: list[Setup], log: Path) -> list[O
             due = [setup for setup in setups if (_key(spec, seed, setup), spec.hash) not in done]
             if not due:
                 continue
-            problem = draw(spec, seed)
+            problem = pool.draw(spec, seed)
             judge = Judge(pool, problem)
             for setup in due:
                 if setup in workers and sessions[setup] % SESSIONS_PER_WORKER == 0:
@@ -95,7 +94,11 @@ def main() -> None:
     given = parser.parse_args()
     given.log.parent.mkdir(parents=True, exist_ok=True)
     setups = [Setup(*cell, "cpu", 1) for cell in product(given.backend or BUILT_IN, given.mode or MODES)]
-    specs = [build_spec(*model) for model in MODELS.items()] if given.planted else load_specs(given.specs)
+    if given.planted:
+        specs = [build_spec(*model) for model in MODELS.items()]
+    else:
+        with capturing() as capture:
+            specs = load_specs(given.specs, capture=capture)
     outcomes = run(specs, given.seeds, setups, given.log)
 
     counts = Counter(outcome["status"] for outcome in outcomes)

@@ -2,31 +2,39 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rich.console import Console
+from safetensors.numpy import load_file
 
 from stepmark.reports.analysis.frames import Frames
 from stepmark.reports.analysis.frames import load_results as load_results
 from stepmark.runner import run_and_report
 from stepmark.runs import folders, selection
-from stepmark.runs.pool import WorkerPool
+from stepmark.runs.pool import capturing
 from stepmark.runs.progress import Silent, Terminal
-from stepmark.settings import config, sweeps
+from stepmark.settings import config, python_objects, sweeps
 from stepmark.settings.options import Options, split_names
+from stepmark.settings.python_objects import is_module
 from stepmark.suite.adapter import MODES
-from stepmark.suite.errors import ExitCode, InputError, at
+from stepmark.suite.aliases import Arrays
+from stepmark.suite.errors import ExitCode, InputError, at, nearest
 from stepmark.suite.loading import spec_files
 from stepmark.suite.loading import specs as loading
+from stepmark.suite.loading.networks import Capture, remembering
 from stepmark.suite.spec import Spec
+from stepmark.suite.storage.results_file import read_results
+from stepmark.suite.storage.weights_file import SCALINGS
 
 Place = str | os.PathLike[str]
 Names = str | Sequence[str] | None
+_CELL_KEYS = ("model", "variant", "backend", "mode", "device", "seed")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +47,29 @@ class Run(Frames):
     @property
     def report(self) -> Path:
         return self.folder / "report.html"
+
+    def load_weights(self, module: Any, **which: Any) -> Arrays:
+        """Puts a trained cell's weights into a torch.nn.Module. `which` picks the cell, as `seed=1`.
+
+        Returns the means and deviations that the module was trained with, if the spec has `standardize`.
+        """
+        for key in which.keys() - set(_CELL_KEYS):
+            raise InputError(f"load_weights: unknown keyword {key!r}; {nearest(key, _CELL_KEYS)}")
+        trained = [cell for cell in read_results(self.folder).cells if cell.weights]
+        found = [cell for cell in trained if all(getattr(cell, key) == which[key] for key in which)]
+        if len(found) != 1:
+            choices = {key: {str(getattr(cell, key)) for cell in found or trained} for key in _CELL_KEYS}
+            listed = [
+                f"{key}: {' or '.join(sorted(each))}"
+                for key, each in choices.items()
+                if len(each) > bool(found)
+            ]
+            hint = f"; choose by {', '.join(listed)}" if trained else ""
+            raise InputError(f"load_weights: {len(found)} trained cells match{hint}")
+        weights = load_file(self.folder / str(found[0].weights))
+        scaling = {name: weights.pop(name) for name in list(weights) if name.partition(".")[0] in SCALINGS}
+        python_objects.copy_weights(weights, module)
+        return scaling
 
     def __repr__(self) -> str:
         return f"Run({len(self.cells):,} cells, exit code {self.exit_code:d}: {self.exit_code.name})"
@@ -70,43 +101,88 @@ def load_spec(
     data_dir: Place | None = None,
 ) -> Spec:
     """Loads a reference model by name, or a .toml file. `variant` gives keys one value, as `--set` does."""
-    with WorkerPool(Options(pythons=config.interpreters())) as pool:
-        return loading.load_spec(
-            os.fspath(source),
-            full=full,
-            data_dir=_data_dir(data_dir),
-            variant=_plain(dict(variant or {})),
-            capture=pool.capture,
-        )
+    with capturing() as capture:
+        loader = _Loader(full, [_plain(dict(variant or {}))], _data_dir(data_dir), capture)
+        return loader.load([os.fspath(source)])[0]
 
 
 def build_spec(
     name: str, tables: Mapping[str, Any], *, full: bool = False, data_dir: Place | None = None
 ) -> Spec:
-    """Builds a spec from the tables that a file would hold. Paths are relative to the working directory."""
+    """Builds a spec from the tables that a file would hold. Paths are relative to the working directory.
+
+    `model.pytorch` may be a module itself, and `data` may hold arrays.
+    """
     if not (isinstance(name, str) and name.strip() and isinstance(tables, Mapping)):
         raise InputError("build_spec takes a name, and then a dict of the spec's tables")
-    with at(name), WorkerPool(Options(pythons=config.interpreters())) as pool:
-        tables = _plain(dict(tables))
-        if isinstance(parent := tables.get("extends"), str):
-            with at("extends"):
-                tables = spec_files.merge(spec_files.read(spec_files.find(parent)), dict(tables))
-        return loading.build_spec(name, tables, full=full, data_dir=_data_dir(data_dir), capture=pool.capture)
+    with capturing() as capture:
+        return _Loader(full, [{}], _data_dir(data_dir), capture).build(name, dict(tables))[0]
 
 
-def _specs(
-    given: Sequence[Spec | Place], full: bool, sweep: Mapping[str, Any], data_dir: Place | None
-) -> list[Spec]:
+@dataclass(frozen=True)
+class _Loader:
+    """Gives a spec for each variant."""
+
+    full: bool
+    variants: Sequence[Mapping[str, Any]]
+    data_dir: Path | None
+    capture: Capture
+
+    def load(self, sources: Sequence[str]) -> list[Spec]:
+        return loading.load_specs(sources, **vars(self))
+
+    def build(self, name: str, tables: dict[str, Any]) -> list[Spec]:
+        with at(name):
+            pickled = arrays = None
+            if isinstance(model := tables.get("model"), Mapping) and is_module(
+                module := model.get("pytorch")
+            ):
+                pickled = python_objects.pickled(module)
+                tables["model"] = {**model, "pytorch": type(module).__name__}
+            if tables.get("data") is not None:
+                tables["data"], arrays = python_objects.split_data(tables["data"])
+            tables = _plain(tables)
+            if isinstance(parent := tables.get("extends"), str):
+                with at("extends"):
+                    inherited = spec_files.read(spec_files.find(parent))
+                # An object stands alone: nothing of the table that it replaces applies to it.
+                for key in ["model"] * bool(pickled) + ["data"] * bool(arrays):
+                    inherited.pop(key, None)
+                tables = spec_files.merge(inherited, tables)
+            build = partial(
+                loading.build_spec,
+                name,
+                tables,
+                full=self.full,
+                data_dir=self.data_dir,
+                capture=remembering(self.capture),
+                pickled=pickled,
+                arrays=arrays,
+            )
+            return [build(variant=variant) for variant in self.variants]
+
+
+def _specs(given: Sequence[Any], recipe: Mapping[str, Any], loader: _Loader) -> list[Spec]:
+    """`recipe` holds the tables that modules among `given` are trained with."""
+    modules = list(filter(is_module, given))
     for item in given:
-        if not isinstance(item, Spec | str | os.PathLike):
-            raise InputError(f"a spec is a name, a path or what build_spec returns, not {repr(item)[:80]}")
+        if not (isinstance(item, Spec | str | os.PathLike) or is_module(item)):
+            raise InputError(
+                "a spec is a name, a path or what build_spec returns, or a torch.nn.Module, "
+                f"not {repr(item)[:80]}"
+            )
+    if recipe and not modules:
+        raise InputError(f"`{next(iter(recipe))}` goes with a module; a spec has its own")
+    if modules and (missing := [key for key in ("data", "loss", "train") if key not in recipe]):
+        raise InputError(f"a module needs data, loss and train; `{missing[0]}` is missing")
     specs = [item for item in given if isinstance(item, Spec)]
-    if specs and (full or sweep):
+    if specs and (loader.full or any(loader.variants)):
         raise InputError(f"{specs[0].name}: is built already, so `full` and `sweep` can't change it")
-    sources = [os.fspath(item) for item in given if not isinstance(item, Spec)]
+    for module in modules:
+        specs += loader.build(type(module).__name__, {"model": {"pytorch": module}, **recipe})
+    sources = [os.fspath(item) for item in given if isinstance(item, str | os.PathLike)]
     if sources or not specs:
-        variants = sweeps.combinations(_plain(dict(sweep)))
-        specs += loading.load_specs(sources, full=full, data_dir=_data_dir(data_dir), variants=variants)
+        specs += loader.load(sources)
     seen = set()
     for spec in specs:
         if (key := (spec.name.casefold(), str(spec.variant))) in seen:
@@ -120,7 +196,11 @@ def _names(given: Names) -> tuple[str, ...]:
 
 
 def run(
-    *specs: Spec | Place,
+    *specs: Spec | Place | Callable[..., Any],
+    data: Sequence[Any] | Mapping[str, Any] | None = None,
+    loss: str | None = None,
+    train: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    target: Mapping[str, float] | None = None,
     backend: Names = None,
     mode: Names = None,
     device: Names = None,
@@ -142,7 +222,10 @@ def run(
     data_dir: Place | None = None,
     progress: bool = True,
 ) -> Run:
-    """Does what `stepmark run` does, with the same options. A failed check or cell sets `exit_code`."""
+    """Does what `stepmark run` does, with the same options. A failed check or cell sets `exit_code`.
+
+    A torch.nn.Module may stand for a spec. `data`, `loss`, `train` and `target` are then the rest of it.
+    """
     interpreters = [f"{name}={os.fspath(path)}" for name, path in (python or {}).items()]
     options = Options(
         _names(backend),
@@ -163,7 +246,11 @@ def run(
         pythons=config.interpreters_for_run(interpreters, cluster),
     )
     selection.asked_slots(options)
-    built = _specs(specs, full, sweep or {}, data_dir)
+    stages = [train] if isinstance(train, Mapping) else train
+    recipe = {"data": data, "loss": loss, "train": stages, "target": target}
+    with capturing(interpreters) as capture:
+        loader = _Loader(full, sweeps.combinations(_plain(dict(sweep or {}))), _data_dir(data_dir), capture)
+        built = _specs(specs, {key: value for key, value in recipe.items() if value is not None}, loader)
     with (
         folders.claimed(options.out, resume) as folder,
         Terminal(Console(highlight=False)) if progress else nullcontext(Silent()) as listener,

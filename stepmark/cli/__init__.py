@@ -2,43 +2,22 @@
 
 import signal
 import sys
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Exit, Option
 
 from stepmark import __version__
 from stepmark.backends.process.worker import WorkerError
-from stepmark.cli import flags
+from stepmark.cli import flags, spec_arguments
 from stepmark.cli.gate_command import gate
 from stepmark.suite.errors import ExitCode, InputError
-
-if TYPE_CHECKING:
-    from stepmark.settings.options import Options
-    from stepmark.suite.spec import Spec
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 SomeSpecs = Annotated[list[str], Argument(metavar="SPEC...", help="Reference models' names or .toml files.")]
-
-
-def _load(
-    sources: Sequence[str] | None,
-    options: "Options",
-    full: bool,
-    data_dir: Path | None,
-    variants: Sequence[Mapping[str, Any]] = ({},),
-) -> "list[Spec]":
-    from stepmark.runs.pool import WorkerPool
-    from stepmark.suite.loading.specs import load_specs
-
-    with WorkerPool(options) as pool:
-        return load_specs(
-            sources or (), full=full, data_dir=data_dir, variants=variants, capture=pool.capture
-        )
 
 
 def _version(asked: bool) -> None:
@@ -125,7 +104,7 @@ def run(
         pythons=config.interpreters_for_run(python or (), cluster),
         command=command,
     )
-    raise Exit(run(_load(specs, options, full, data_dir, sweeps.variants(sweep or ())), options))
+    raise Exit(run(spec_arguments.load(specs, python, full, data_dir, sweeps.variants(sweep or ())), options))
 
 
 @app.command("list")
@@ -145,10 +124,8 @@ def check(
 ) -> None:
     """Validate specs and their data; print layers, shapes and parameter counts."""
     from stepmark.cli.check_command import check
-    from stepmark.settings import config
-    from stepmark.settings.options import Options
 
-    check(_load(specs, Options(pythons=config.interpreters(python or ())), full, data_dir))
+    check(spec_arguments.load(specs, python, full, data_dir))
 
 
 @app.command()
@@ -164,6 +141,11 @@ def parity(
     timeout: flags.Timeout = None,
     python: flags.Pythons = None,
     data_dir: flags.DataDir = None,
+    pytorch: flags.Module = None,
+    shape: flags.RowShape = None,
+    tokens: flags.Tokens = None,
+    batch: flags.Batch = None,
+    args: flags.ModuleArgs = None,
 ) -> None:
     """Hold each backend against the float64 reference, in detail."""
     from stepmark.cli.parity_command import parity
@@ -174,7 +156,15 @@ def parity(
     options = Options(
         backends, modes, devices, threads, seeds, timeout, pythons=config.interpreters(python or ())
     )
-    raise Exit(parity(_load(specs, options, full, data_dir), options, weights))
+    if pytorch is None:
+        if (shape, tokens, batch, args) != (None,) * 4:
+            raise InputError("--input, --tokens, --batch and --args go with --pytorch")
+        raise Exit(parity(spec_arguments.load(specs, python, full, data_dir), options, weights))
+    if specs or full:
+        raise InputError("--pytorch: stands in for a spec, so give neither a SPEC nor --full")
+    raise Exit(
+        parity([spec_arguments.of_module(pytorch, shape, tokens, batch, args, python)], options, weights)
+    )
 
 
 @app.command()
@@ -198,7 +188,15 @@ def export(
     options = Options(
         (backend,), devices=("cpu",), processes=1, inference=False, pythons=config.interpreters(python or ())
     )
-    raise Exit(export(_load([spec], options, full, data_dir)[0], options, out, weights, split_names(outputs)))
+    raise Exit(
+        export(
+            spec_arguments.load([spec], python, full, data_dir)[0],
+            options,
+            out,
+            weights,
+            split_names(outputs),
+        )
+    )
 
 
 @app.command()
@@ -222,7 +220,7 @@ def port(
         inference=False,
         pythons=config.interpreters(python or ()),
     )
-    raise Exit(port(_load([spec], options, full, data_dir)[0], options, out, weights))
+    raise Exit(port(spec_arguments.load([spec], python, full, data_dir)[0], options, out, weights))
 
 
 app.command()(gate)

@@ -34,9 +34,9 @@ def check(specs: Sequence[Spec]) -> None:
         rows = [("layer", "type", "output shape", "parameters"), ("", "input", str(model.input_shape), "")]
         rows += [(row.position, row.type, str(row.shape), f"{row.parameters:,}") for row in model.layers]
         rows.append(("", "total", "", f"{spec.network.size:,}"))
-        names, kinds = (
+        first, second = (
             max(least, *(len(row[column]) for row in rows)) for column, least in enumerate((8, 18))
         )
         for position, kind, shape, parameters in rows:
-            print(f"  {position:<{names}} {kind:<{kinds}} {shape:<18} {parameters:>11}".rstrip())
+            print(f"  {position:<{first}} {kind:<{second}} {shape:<18} {parameters:>11}".rstrip())
         print(f"  ok (hash {spec.hash})\n")

@@ -29,4 +29,16 @@ DataDir = Annotated[
 Pythons = Annotated[
     list[str] | None, Option("--python", metavar="BACKEND=PATH", help="Another interpreter for a backend.")
 ]
-Weights = Annotated[Path | None, Option(metavar="FILE", help="Trained weights, as .safetensors.")]
+Weights = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Trained weights: a run's .safetensors, or a module's state_dict."),
+]
+Module = Annotated[
+    str | None, Option(metavar="FILE.py:NAME", help="A PyTorch module to check on random rows, with no SPEC.")
+]
+RowShape = Annotated[str | None, Option("--input", metavar="SHAPE", help="One row's shape, such as 3,32,32.")]
+Tokens = Annotated[int | None, Option(min=1, metavar="N", help="The rows are whole numbers below N.")]
+Batch = Annotated[int | None, Option(min=1, metavar="N", help="Rows in a step. Default: 8.")]
+ModuleArgs = Annotated[
+    str | None, Option(metavar="TABLE", help="NAME's keyword arguments, as '{ classes = 10 }' or in JSON.")
+]

@@ -1,9 +1,12 @@
 """Workers that do untimed work for many cells, and sleep while any cell is timed."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from stepmark.backends import session, worker_only
@@ -11,15 +14,18 @@ from stepmark.backends.launch import start_worker
 from stepmark.backends.process.calls import Caller, WorkerRequest
 from stepmark.backends.process.worker import Worker, WorkerError
 from stepmark.backends.registry import REFERENCE_BACKEND
+from stepmark.settings import config
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import Setup
 from stepmark.suite.aliases import Arrays
 from stepmark.suite.errors import InputError, Unsupported, at
+from stepmark.suite.loading.networks import Capture
 from stepmark.suite.loading.sampling import draw
 from stepmark.suite.records.machine import usable_cores
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.captured import CapturedNetwork, ModuleSource
 from stepmark.suite.spec.problem import Problem
+from stepmark.suite.storage.weights_file import is_from_run, with_weights
 
 # A worker that says nothing for this long, or for a longer --timeout, counts as hung.
 SILENCE_SECONDS = 1800
@@ -94,7 +100,6 @@ class WorkerPool:
             raise WorkerError(f"while {doing}: {error}") from None
 
     def capture(self, source: ModuleSource) -> CapturedNetwork:
-        """For loading specs. No worker starts unless one names a module."""
         with self._module_worker(f"capturing {source.target}") as worker:
             return worker.call(worker_only.tracing.capture, source)
 
@@ -105,8 +110,13 @@ class WorkerPool:
         ):
             return worker.call(worker_only.building.first_weights, source, seed)
 
-    def draw(self, spec: Spec, seed: int) -> Problem:
-        return draw(spec, seed, self._first_weights)
+    def draw(self, spec: Spec, seed: int, weights: Path | None = None) -> Problem:
+        """`weights` is a run's file or, for a module, a state_dict."""
+        if weights and spec.module and not is_from_run(weights):
+            source = replace(spec.module.source, weights=str(weights.absolute()))
+            return draw(spec, seed, lambda *_: self._first_weights(source, seed))
+        problem = draw(spec, seed, self._first_weights)
+        return with_weights(problem, weights) if weights else problem
 
     def meanwhile(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._threads.submit(function, *arguments)
@@ -122,3 +132,13 @@ class WorkerPool:
         self._threads.shutdown(cancel_futures=True)
         for worker in self._workers:
             worker.close()
+
+
+@contextmanager
+def capturing(python_flags: Sequence[str] = ()) -> Iterator[Capture]:
+    """For loading specs. Unless one names a module, no worker starts and no interpreter is looked for."""
+    with ExitStack() as stack:
+        pool = cache(
+            lambda: stack.enter_context(WorkerPool(Options(pythons=config.interpreters(python_flags))))
+        )
+        yield lambda source: pool().capture(source)

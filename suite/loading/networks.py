@@ -68,6 +68,10 @@ def remembering(capture: Capture) -> Capture:
 
 def module(table: ModelTable, example: Array, capture: Capture, pickled: bytes | None) -> Network:
     target = named = str(table.pytorch)
+    if pickled and table.args:
+        raise InputError(
+            "model.args: the module is built already; to pass arguments, name it as FILE.py:NAME"
+        )
     if not pickled:
         if not re.fullmatch(rf"(.+\.py|{_NAMES}):{_NAMES}", target):
             raise InputError(f"model.pytorch: write FILE.py:NAME or package.module:NAME, not {target!r}")

@@ -34,4 +34,11 @@ def _layer_rows(spec: Spec) -> list[LayerRow]:
 
 def model_record(spec: Spec) -> Model:
     facts = (spec.name, spec.description, _data_summary(spec), spec.full, spec.loss, spec.metric)
-    return Model(*facts, dict(spec.target), spec.steps, list(spec.network.in_shape), _layer_rows(spec))
+    return Model(
+        *facts,
+        dict(spec.target),
+        spec.steps,
+        list(spec.network.in_shape),
+        _layer_rows(spec),
+        random_data=isinstance(spec.data, RandomData),
+    )

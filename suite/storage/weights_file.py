@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
 from stepmark.suite.aliases import Arrays
@@ -15,10 +15,11 @@ from stepmark.suite.spec.problem import Problem
 from stepmark.suite.spec.scaling import Scaling
 from stepmark.suite.spec.sources import StoredData
 
+SCALINGS = ("input_scaling", "output_scaling")
+
 
 def _scalings(problem: Problem) -> dict[str, Scaling]:
-    both = {"input_scaling": problem.input_scaling, "output_scaling": problem.output_scaling}
-    return {name: scaling for name, scaling in both.items() if scaling}
+    return {name: scaling for name in SCALINGS if (scaling := getattr(problem, name))}
 
 
 def _stored(problem: Problem, weights: Arrays) -> Arrays:
@@ -42,6 +43,15 @@ def save_weights(problem: Problem, weights: Arrays, path: Path) -> None:
     arrays = {name: np.ascontiguousarray(array) for name, array in _stored(problem, weights).items()}
     with replacing(path) as draft:
         draft.write_bytes(save(arrays, metadata))
+
+
+def is_from_run(path: Path) -> bool:
+    """Any other file is for PyTorch to read, or to refuse."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return "spec_hash" in (file.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
 
 
 def with_weights(problem: Problem, path: Path) -> Problem:

@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from stepmark.runner import run
+from stepmark.runs.pool import capturing
 from stepmark.runs.selection import exit_code
 from stepmark.settings.options import Options
 from stepmark.suite.loading.specs import load_specs
@@ -30,7 +31,9 @@ def options(tmp_path_factory):
 
 @pytest.fixture(scope="class")
 def cells(request, options):
-    results = run(load_specs(request.cls.sources), options)
+    with capturing() as capture:
+        specs = load_specs(request.cls.sources, capture=capture)
+    results = run(specs, options)
     return {(cell.model, cell.backend): cell for cell in results.cells}
 
 

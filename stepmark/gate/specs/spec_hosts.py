@@ -10,19 +10,20 @@ from stepmark.backends import launch
 from stepmark.backends.process.calls import Remote
 from stepmark.backends.process.scheduler import make_freezable
 from stepmark.backends.process.worker import Worker
+from stepmark.backends.registry import REFERENCE_BACKEND, backend_names
 from stepmark.backends.session import Session
 from stepmark.backends.user_code.loaded_files import ImportWatch
-from stepmark.backends.user_code.own_code import use_tree
+from stepmark.backends.user_code.own_code import Redirect, use_tree
 from stepmark.gate.pairs.players import Player
 from stepmark.gate.pairs.sides import OWN_PACKAGE, Side
 from stepmark.gate.specs.checks import benchmark_name
-from stepmark.runs.pool import SILENCE_SECONDS
+from stepmark.runs.pool import SILENCE_SECONDS, WorkerPool
 from stepmark.runs.selection import asked_slots
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import Setup
-from stepmark.suite.loading.sampling import draw
 from stepmark.suite.loading.specs import load_specs
 from stepmark.suite.spec import Spec
+from stepmark.suite.spec.captured import CapturedNetwork, ModuleSource
 from stepmark.suite.spec.problem import Problem
 
 # So that an upgrade shows what the framework's users would get.
@@ -42,6 +43,32 @@ class SpecBenchmark:
         return self.problem.spec
 
 
+class _SideCapture:
+    """Captures modules from one side's own code, wherever the spec that names them lies."""
+
+    def __init__(self, pool: WorkerPool, side: Side) -> None:
+        self._pool, self._side = pool, side
+        self._imports: Remote[ImportWatch] | None = None
+
+    def _own(self, path: str) -> str:
+        trees = self._side.trees
+        return (trees and trees[0] != trees[1] and Redirect(*trees).moved(path)) or path
+
+    def __call__(self, source: ModuleSource) -> CapturedNetwork:
+        side = self._side
+        if side.trees and not self._imports:
+            worker = self._pool.framework(REFERENCE_BACKEND)
+            self._imports = worker.create(ImportWatch)
+            worker.call(use_tree, *side.trees)
+        place, _, name = source.target.rpartition(":")
+        target = f"{self._own(place) if place.endswith('.py') else place}:{name}"
+        weights = source.weights and self._own(source.weights)
+        network = self._pool.capture(replace(source, target=target, folder=str(side.cwd), weights=weights))
+        if self._imports:
+            side.loaded.update(self._imports.call(ImportWatch.news))
+        return network
+
+
 @dataclass(frozen=True)
 class Selection:
     options: Options
@@ -53,11 +80,19 @@ class Selection:
     def devices(self) -> Sequence[str]:
         return self.options.devices or ("cpu",)
 
-    def entries(self, sources: Sequence[str]) -> dict[str, SpecBenchmark]:
+    def on(self, side: Side) -> Selection:
+        own = dict.fromkeys(self.options.backends or backend_names(), side.python) if side.python else {}
+        return replace(self, options=replace(self.options, pythons={**self.options.pythons, **own}))
+
+    def entries(self, sources: Sequence[str], side: Side | None = None) -> dict[str, SpecBenchmark]:
+        """With no `side`, modules are captured as this process finds them."""
         slots = asked_slots(replace(self.options, devices=self.devices))
         entries = {}
-        for spec in load_specs(sources, full=self.full, data_dir=self.data_dir):
-            problem = draw(spec, 0)
+        with WorkerPool(replace(self.options, environment=side.environment if side else {})) as pool:
+            capture = _SideCapture(pool, side) if side else pool.capture
+            specs = load_specs(sources, full=self.full, data_dir=self.data_dir, capture=capture)
+            problems = [pool.draw(spec, 0) for spec in specs]
+        for spec, problem in zip(specs, problems, strict=True):
             for backend, mode, device in slots:
                 threads = launch.choose_threads(spec, backend, mode, self.threads)
                 setup = Setup(backend, mode, device, threads, stock=mode in STOCK_MODES)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from stepmark.backends.process.worker import part_of
-from stepmark.backends.registry import backend_names
 from stepmark.backends.user_code.own_code import use_tree
 from stepmark.gate.pairs.hosts import BenchmarkGroup
 from stepmark.gate.pairs.sides import OWN_PACKAGE, Side
@@ -61,8 +60,8 @@ class SpecSuite:
     def _load(self, side: Side, sources: list[str]) -> dict[str, SpecBenchmark]:
         with at(f"on the {side.name}"):
             if side.package == OWN_PACKAGE:
-                return self._selection.entries(sources)
-            return side.call(Selection.entries, self._selection, sources)
+                return self._selection.on(side).entries(sources, side)
+            return side.call(Selection.entries, self._selection.on(side), sources)
 
     def groups(self) -> list[BenchmarkGroup]:
         """A process has one backend and one thread count for life."""
@@ -103,13 +102,10 @@ class SpecSuite:
         entries = [entry for name, entry in self._entries[side.name].items() if name in names]
         if not entries:
             return Results()
-        options = self._selection.options
-        pythons = dict.fromkeys(options.backends or backend_names(), side.python) if side.python else {}
         folder = Path(tempfile.mkdtemp(prefix=f"{side.name}-", dir=out.absolute()))
         options = replace(
-            options,
+            self._selection.on(side).options,
             devices=self._selection.devices,
-            pythons={**options.pythons, **pythons},
             inference=False,
             out=folder,
             **settings,
