@@ -1,4 +1,4 @@
-"""ATen ops in terms of simpler ones, where PyTorch has no decomposition or its own is not the one to train."""
+"""ATen ops in terms of simpler ones, where PyTorch has no decomposition, or none that trains the same."""
 
 import math
 from collections.abc import Callable

@@ -30,7 +30,7 @@ class BatchMultiple:
 
 @dataclass(frozen=True)
 class Traced:
-    """In a shape, -k is k times the batch size. A constant holds such an axis once, since all rows are equal."""
+    """In a shape, -k is k times the batch size. A constant whose rows are equal holds just one."""
 
     source: str | Weight | Constant | None  # None: a constant whose rows differ
     shape: Shape

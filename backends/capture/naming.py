@@ -38,7 +38,7 @@ def submodules(module: nn.Module) -> dict[str, Submodule]:
 
 def reached_by_gradient(layers: Sequence[CapturedLayer]) -> set[str]:
     """PyTorch's optimizers leave any other weight alone, even under weight decay."""
-    reached, weights = {layers[-1].name}, set()
+    reached, weights = {layers[-1].name}, set[str]()
     for layer in reversed(layers):
         if layer.name in reached and layer.data_type == "float" and layer.type != "detach":
             operands = layer.operands[:1] if layer.type in ("store", "expand") else layer.operands

@@ -1,4 +1,4 @@
-"""Lowerings of the ops behind torch.nn's layers: products, convolutions, pools, norms and recurrent layers."""
+"""Lowerings for torch.nn's layers: products, convolutions, pools, norms and recurrent layers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -74,7 +74,8 @@ def _max_pool(rank: int, w: LayerWriter, x: Traced, kernel: Shape, stride: Shape
 
 
 def _avg_pool(rank: int, w: LayerWriter, x: Traced, kernel: Shape, stride: Shape, *settings: Any) -> Traced:
-    padding, ceil_mode, include_pad, divisor = (*settings, None)[:4]
+    padding, ceil_mode, include_pad = settings[:3]
+    divisor = settings[3] if rank > 1 else None
     attrs = (
         *(_each(each, rank) for each in (kernel, stride or kernel, padding)),
         bool(ceil_mode),

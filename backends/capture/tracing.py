@@ -3,6 +3,8 @@
 import hashlib
 import inspect
 import json
+import pickle
+import random
 import traceback
 import warnings
 from collections.abc import Mapping
@@ -11,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
@@ -27,6 +30,7 @@ from stepmark.suite.spec.captured import CapturedLayer, CapturedNetwork, ModuleS
 _PREFIX = "module."
 # Large enough not to be taken for a constant, and unlike the usual sizes of other axes.
 _BATCH = 5
+_USUAL_BATCHES = (*range(2, 66), *(2**power for power in range(7, 13)))
 
 
 class _OneOutput(nn.Module):
@@ -35,7 +39,14 @@ class _OneOutput(nn.Module):
         self.module = module
 
     def forward(self, x: Tensor) -> Tensor:
-        return output_of(self.module, x.clone())
+        before = dict(self.module.named_buffers(remove_duplicate=False))
+        y = output_of(self.module, x.clone())
+        # torch.export sees a buffer that is changed in place, and misses one that is replaced.
+        for name, buffer in before.items():
+            if (after := self.module.get_buffer(name)) is not buffer:
+                owner, _, attribute = name.rpartition(".")
+                setattr(self.module.get_submodule(owner), attribute, buffer.copy_(after.detach()))
+        return y
 
 
 def _length(value: Any) -> int:
@@ -51,7 +62,9 @@ def _exported(module: nn.Module, x: Tensor) -> ExportedProgram:
                 if "len" not in names and names is not globals():
                     names["len"] = _length
                     stack.callback(names.pop, "len")
-            return torch.export.export(_OneOutput(module), (x,), dynamic_shapes=({0: Dim.AUTO},), strict=False)
+            return torch.export.export(
+                _OneOutput(module), (x,), dynamic_shapes=({0: Dim.AUTO},), strict=False
+            )
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         place = user_place([(frame.filename, frame.lineno) for frame in frames]) or "the module"
@@ -85,15 +98,34 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
     return program.run_decompositions(table)
 
 
+def _python_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _takes_any_batch(program: ExportedProgram) -> bool:
+    """The graph holds only where the conditions do that were met while it was traced."""
+    (x,) = (node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
+    if isinstance(batch := x.meta["val"].shape[0], int) or not batch.node.expr.is_Symbol:
+        return False
+    conditions = [guard.expr for guard in batch.node.shape_env.guards]
+    return all(each.subs(batch.node.expr, size) for each in conditions for size in _USUAL_BATCHES)
+
+
 def _layers(module: nn.Module, x: Tensor, weights: Mapping[str, Weight]) -> list[CapturedLayer]:
     mode = "training" if module.training else "evaluation"
+    draws = _python_generators()
     with blaming_user(f"running in {mode} mode on an input of the shape {list(x.shape)}"), torch.no_grad():
         output_of(module, x.clone())
-    program = _exported(module, x)
-    if not program.range_constraints:
+    if _python_generators() != draws:
         raise InputError(
-            f"in {mode} mode, its code works for one batch size at a time, as a loop over the rows "
-            "or `int(x.shape[0])` makes it; write it for any batch size"
+            f"in {mode} mode, it draws from Python's or NumPy's generator, and a capture would keep one draw "
+            "for ever; use dropout or Tensor.bernoulli_"
+        )
+    program = _exported(module, x)
+    if not _takes_any_batch(program):
+        raise InputError(
+            f"in {mode} mode, its code depends on the batch size, as a loop over the rows, `int(x.shape[0])` "
+            "or an `if` on it does; write it for any batch size"
         )
     by_tensor = {id(tensor): weights[name] for name, tensor in weight_tensors(module).items()}
     held = module.state_dict(prefix=_PREFIX, keep_vars=True)
@@ -109,7 +141,7 @@ def _layers(module: nn.Module, x: Tensor, weights: Mapping[str, Weight]) -> list
 
 
 def _digest(source: ModuleSource, module: nn.Module, layers: list[CapturedLayer]) -> str:
-    """An object has no file, and its pickle differs from run to run, so what it computes stands for its code."""
+    """An object has no file, and its pickle varies, so what it computes stands for its code."""
     parts: list[Any] = [source.target.rpartition(":")[2], json.dumps(source.args, sort_keys=True)]
     if source.pickled:
         for layer in layers:

@@ -1,4 +1,4 @@
-"""Walks an exported graph. What does not depend on x or a weight is computed here; the rest becomes layers."""
+"""Walks an exported graph. What depends on x or a weight becomes layers, and the rest constants."""
 
 import operator
 import re
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -57,11 +57,11 @@ def _size(size: Any) -> int:
     """-k for k times the batch size."""
     if isinstance(size, int) or size.node.expr.is_number:
         return int(size)
+    if not size.node.has_hint():
+        raise Untranslatable("with a size that depends on the data")
     factor, symbol = size.node.expr.as_coeff_Mul()
-    if not (symbol.is_Symbol and factor.is_Integer and size.node.has_hint()):
-        raise Untranslatable(
-            f"with a size that {'is no multiple of the batch size' if size.node.has_hint() else 'depends on the data'}"
-        )
+    if not (symbol.is_Symbol and factor.is_Integer):
+        raise Untranslatable("with a size that is no multiple of the batch size")
     return -int(factor)
 
 
@@ -92,46 +92,36 @@ class Translation:
     """`weights` go by their names in the exported program, and `prefix` is its path to the module."""
 
     def __init__(self, program: ExportedProgram, weights: Mapping[str, Weight], prefix: str) -> None:
-        self._prefix, self._values = prefix, dict[Node, Any]()
-        nodes = {node.name: node for node in program.graph.nodes}
-        signature = program.graph_signature
-        (x,) = (nodes[name] for name in signature.user_inputs)
-        self._values[x] = _described(x.meta["val"], INPUT)
-        self._writer = writer = LayerWriter(self._values[x])
-        changed = {
-            spec.target: nodes[spec.arg.name]
-            for spec in signature.output_specs
-            if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-        }
-        # Batch norm changes its own buffers, and only where the output depends on it.
-        stored = {name: node for name, node in changed.items() if "batch_norm" not in str(node.args[0])}
-        buffers = {}
+        nodes, signature = {node.name: node for node in program.graph.nodes}, program.graph_signature
+        (x,), (y,) = signature.user_inputs, signature.user_outputs
+        self._prefix = prefix
+        self._values: dict[Node, Any] = {nodes[x]: _described(nodes[x].meta["val"], INPUT)}
+        self._writer = writer = LayerWriter(self._values[nodes[x]])
+        changes = signature.buffers_to_mutate | signature.parameters_to_mutate
+        changed = {target: nodes[name] for name, target in changes.items()}
+        stores = []
         for spec in signature.input_specs:
-            if spec.kind == InputKind.USER_INPUT:
-                continue
-            node, weight = nodes[spec.arg.name], weights.get(spec.target)
-            if spec.target in changed and not (weight and spec.kind == InputKind.BUFFER):
-                what = f"{spec.target.removeprefix(prefix)} changes in the forward pass, and is no buffer of floats in the state_dict"
-                self._values[node] = self._refused(node, what)
+            node, weight, new = nodes[spec.arg.name], weights.get(spec.target), changed.get(spec.target)
+            if new and not (weight and spec.kind == InputKind.BUFFER):
+                name = spec.target.removeprefix(prefix)
+                self._values[node] = self._refused(
+                    node, f"changing {name}, which is no saved buffer of floats"
+                )
             elif weight:
-                self._values[node] = _described(node.meta["val"], weight)
-                if spec.target in stored:
-                    buffers[spec.target], self._values[node] = (
-                        self._values[node],
-                        writer.write("copy", self._values[node]),
-                    )
-            else:
-                held = (program.state_dict | program.constants)[spec.target].detach()
-                self._values[node] = _Known((held,) * len(_BATCHES))
+                self._values[node] = buffer = _described(node.meta["val"], weight)
+                # Batch norm changes its own buffers.
+                if new and "batch_norm" not in str(new.args[0]):
+                    self._values[node] = writer.write("copy", buffer)
+                    stores.append((buffer, new))
+            elif spec.kind != InputKind.USER_INPUT:
+                held = program.state_dict.get(spec.target, program.constants.get(spec.target))
+                self._values[node] = _Known((held.detach(),) * len(_BATCHES))
         for node in program.graph.nodes:
             if node.op == "call_function" and "assert" not in str(node.target):
                 self._values[node] = self._translated(node)
-        writer.calls = ()
-        (output,) = (self._operand(nodes[name]) for name in signature.user_outputs)
-        for name, buffer in buffers.items():
-            output = writer.write(
-                "store", output, buffer, writer.expand(self._operand(stored[name]), buffer.shape)
-            )
+        writer.calls, output = (), self._operand(nodes[y])
+        for buffer, new in stores:
+            output = writer.write("store", output, buffer, writer.expand(self._operand(new), buffer.shape))
         self.output = output if output.source in writer.layers else writer.write("copy", output)
 
     @property

@@ -33,7 +33,6 @@ RULES: dict[str, Rule] = {
     "rows": "{0}[{a[0]} : {a[1]}]",
     "row_mean": "{0}.mean(1, keepdim=True)",
     "beside": "torch.cat([{0}, {1}], 1)",
-    "by_channel": "{0}.reshape(1, -1, 1, 1)",
     "mean_square": "{0}.square().mean()",
     "mse": "F.mse_loss({0}, {1})",
     "mae": "F.l1_loss({0}, {1})",

@@ -1,8 +1,8 @@
 """The ops that only captured modules use, each with its operands and, after a semicolon, its attributes.
 
 Each means what PyTorch documents, down to its gradient at a tie. Operands have one data type unless the op
-says otherwise. One marked ? may be None. Axes count from 0, with the batch axis. `shape` is the result's, with
--1 for the one axis that grows with the batch. A window's settings have a number for each of 1 to 3 axes.
+says otherwise. One marked ? may be None. Axes count from 0, with the batch axis. `shape` is the result's,
+with -1 for the one axis that grows with the batch. A window's settings have a number for each of 1 to 3 axes.
 """
 
 CAPTURED_OPS = {
@@ -36,7 +36,7 @@ CAPTURED_OPS = {
     "transposed_convolution": "x, weight, bias?; stride, padding, output_padding, groups, dilation",
     "max_pool": "x; kernel, stride, padding, dilation, ceil_mode",
     "avg_pool": "x; kernel, stride, padding, ceil_mode, count_include_pad",
-    # These two are linear along each axis after the channels, and have an [out, in] matrix for each such axis.
+    # These two are linear along each axis after the channels, and have an [out, in] matrix for each.
     "adaptive_avg_pool": "x, matrix, ...; size",
     "interpolate": "x, matrix, ...; size?, scale_factor?, mode, align_corners?, antialias",
     "group_norm": "x, weight?, bias?; groups, eps",

@@ -24,7 +24,7 @@ Calculus: TypeAlias = Literal["sum", "difference", "product", "quotient", "weigh
 
 @dataclass(frozen=True)
 class Op:
-    # From the operands' shapes, then the attributes. None: only a captured module has it, and knows its shape.
+    # From the operands' shapes, then the attributes. None: its shape comes from a module's capture.
     shape: Callable[..., Shape] | None = None
     derivative: Slope | Calculus | None = None  # by an equation's points; None: no equation can use it
     meaning: Callable[..., Array] | None = None  # from the operands, then the attributes
@@ -152,7 +152,6 @@ OPS: dict[str, Op] = {
     "rows": Op(_same, "linear"),  # a range of the batch
     "row_mean": Op(_column, "linear"),
     "beside": Op(lambda shapes: (sum(shape[0] for shape in shapes),)),  # joins columns
-    "by_channel": Op(lambda shapes: (*shapes[0], 1, 1)),  # a row, laid along an image's channels
     "mean_square": Op(_scalar),
     "mse": Op(_scalar),
     "mae": Op(_scalar),
