@@ -42,6 +42,7 @@ SOURCES = {
     .removesuffix(".__init__"): path
     for top in ("suite", "backends", "reports", "stepmark")
     for path in sorted((ROOT / top).rglob("*.py"))
+    if path.parent != ROOT / "suite" / "models"  # reference models are written as a user's are
 }
 TREES = {name: ast.parse(path.read_text()) for name, path in SOURCES.items()}
 

@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from stepmark.backends.capture import naming
 from stepmark.backends.capture.decompositions import DECOMPOSITIONS, instance_norm
 from stepmark.backends.capture.translation import REFUSED, Translation, lowering, user_place
-from stepmark.backends.user_code.importing import blaming_user, imported, own_modules
+from stepmark.backends.user_code.importing import blaming_user, import_from, imported, own_modules
 from stepmark.backends.user_module.building import build, output_of, weight_tensors
 from stepmark.suite.errors import InputError
 from stepmark.suite.spec.captured import CapturedLayer, CapturedNetwork, ModuleSource, Weight
@@ -152,7 +152,8 @@ def _digest(source: ModuleSource, module: nn.Module, layers: list[CapturedLayer]
                 *(getattr(each, "values", each) for each in layer.operands),
             ]
     else:
-        files = {Path(imported(source.target, source.folder)[0].__file__ or ""), *own_modules().values()}
+        home, _ = imported(source.target, source.folder)
+        files = {Path(home.__file__ or ""), *own_modules(home.__name__.partition(".")[0]).values()}
         parts += sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in files if path.is_file())
     if source.pickled or source.weights:
         parts += [tensor.detach().contiguous().numpy() for tensor in weight_tensors(module).values()]
@@ -164,6 +165,7 @@ def _digest(source: ModuleSource, module: nn.Module, layers: list[CapturedLayer]
 
 def capture(source: ModuleSource) -> CapturedNetwork:
     """Raises InputError, with every op that can't be translated, or the user's own traceback."""
+    import_from()  # the digest must cover no file that only another spec imported
     module, x = (
         build(source),
         torch.tensor(source.example[[row % len(source.example) for row in range(_BATCH)]]),

@@ -53,24 +53,32 @@ def blaming_user(doing: str) -> Iterator[None]:
 def working_in(folder: str) -> Iterator[None]:
     """A worker's own folder is another, and the user's code may open files by relative paths."""
     before = os.getcwd()
-    os.chdir(folder)
+    os.chdir(folder if os.path.isdir(folder) else before)  # a cluster's machine may lack it
     try:
         yield
     finally:
         os.chdir(before)
 
 
-def own_modules() -> dict[str, Path]:
-    """The modules that are loaded from the user's folders, other than installed ones."""
+def own_modules(package: str = "") -> dict[str, Path]:
+    """The modules that are loaded from the user's folders or belong to `package`, other than installed ones."""
     installed = (*_OURS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
-    files = {name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if module}
+
+    def is_own(top: str, file: str) -> bool:
+        in_folders = any(file.startswith(os.path.join(root, top)) for root in _roots)
+        return (
+            top not in ("stepmark", "__main__")
+            and not file.startswith(installed)
+            and (in_folders or top == package)
+        )
+
+    files = {
+        name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())
+    }
     return {
         name: Path(file)
         for name, file in files.items()
-        if isinstance(file, str)
-        and name.partition(".")[0] not in ("stepmark", "__main__")
-        and not file.startswith(installed)
-        and any(file.startswith(os.path.join(root, name.partition(".")[0])) for root in _roots)
+        if isinstance(file, str) and is_own(name.partition(".")[0], file)
     }
 
 
