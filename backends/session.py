@@ -21,6 +21,7 @@ from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.errors import NotInstalled
 from stepmark.suite.measure import parity
 from stepmark.suite.measure.inference import time_forward_pass
+from stepmark.suite.measure.layer_examiner import LayerExaminer
 from stepmark.suite.measure.plot_data import picture
 from stepmark.suite.records import machine
 from stepmark.suite.records.results import Choices, Inference, Progress
@@ -68,6 +69,7 @@ class Session:
         self._adapter = self._runtime.adapter(problem)
         self._scorer = Scorer(problem, self._runtime, self._adapter)
         self._examiner = parity.Examiner(problem, self._adapter)
+        self._layer_examiner: LayerExaminer | None = None
         self._timed: Stepper | None = None
 
     def _first_stage(self) -> Stepper:
@@ -128,6 +130,17 @@ class Session:
     ) -> R:
         self._timed = None
         return method(self._examiner, *arguments, **keywords)
+
+    def examine_layers(
+        self, method: Callable[Concatenate[LayerExaminer, P], R], /, *arguments: P.args, **keywords: P.kwargs
+    ) -> R:
+        self._timed = None
+        self._layer_examiner = self._layer_examiner or LayerExaminer(self._problem, self._adapter)
+        return method(self._layer_examiner, *arguments, **keywords)
+
+    def end_layers(self) -> None:
+        """Frees what the checks held, which would count towards the step's memory."""
+        self._layer_examiner = None
 
     def train(self, checkpoint: Path | None = None, checkpoint_every: int | None = None) -> Trained:
         def report(point: Progress | None) -> None:

@@ -8,6 +8,7 @@ from typing import Protocol
 from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.programs import Program
 from stepmark.suite.records.results import Choices
+from stepmark.suite.spec.layers import Layer
 from stepmark.suite.spec.optimizers import Stage
 from stepmark.suite.spec.problem import Problem
 
@@ -33,6 +34,17 @@ class Plan:
     first_step: int  # how many updates of this stage came before
     rates: Array  # the learning rate of each
     rows: Array | None  # [updates, batch] row numbers; None: all rows each time
+
+
+@dataclass(frozen=True, eq=False)
+class LayerCall:
+    """One layer on its own. Dropout is `native(x) * native_dropout + x * mask`, as in a program."""
+
+    layer: Layer
+    training: bool
+    given: Arrays  # "<input>.output", its weights, and for dropout "<layer>.mask" and "native_dropout"
+    upstream: Array | None  # the gradient of the loss by its output; None: the forward pass alone
+    wanted: tuple[str, ...]  # what of `given` to differentiate by
 
 
 class Adapter(Protocol):
@@ -73,6 +85,15 @@ class Adapter(Protocol):
 
     def probe(self, rows: Array | None) -> Arrays:
         """The outputs of `programs.probe_program`, computed the way that this adapter trains."""
+
+
+class LayerAdapter(Adapter, Protocol):
+    """What an adapter may add, each on its own, to make parity sharper for modules and large specs."""
+
+    step_rounds_as_gradient: bool  # `run` and `gradient` use the same kernels, so they agree at every tie
+
+    def layer(self, call: LayerCall) -> Arrays:
+        """The output "y", each wanted "<name>.gradient", and the layer's statistics. `set_state` follows."""
 
 
 class Runtime(Protocol):

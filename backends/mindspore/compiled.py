@@ -16,6 +16,7 @@ from stepmark.backends.mindspore.ops import to_numpy
 from stepmark.backends.mindspore.trainer import Trainer, row_numbers
 from stepmark.suite.adapter import Plan
 from stepmark.suite.aliases import Array, Arrays
+from stepmark.suite.measure.layer_cases import is_layered
 from stepmark.suite.programs import loss_program, network_program
 from stepmark.suite.spec.optimizers import Stage
 from stepmark.suite.spec.problem import Problem
@@ -94,7 +95,7 @@ class Compiled(Trainer):
         return np.concatenate([to_numpy(loss) for loss in losses])
 
     def gradient(self, parameters: Array, rows: Array | None) -> tuple[float, Array]:
-        if self._spec.module and not self._stage.searches_line:
+        if is_layered(self._spec) and not self._stage.searches_line:
             # Only parity asks, and holds the compiled step to this. Op by op, it costs no second compilation.
             return super().gradient(parameters, rows)
         both = to_numpy(self._gradient()(Tensor(parameters), *self._batch(row_numbers(rows))))

@@ -5,9 +5,10 @@ import numpy as np
 from mindspore import Tensor
 
 from stepmark.backends.mindspore.layers import LOSSES, NetworkCell
+from stepmark.backends.mindspore.one_layer import native_layer
 from stepmark.backends.mindspore.ops import native_dropout, to_numpy
 from stepmark.backends.mindspore.trainer import Trainer, row_numbers
-from stepmark.suite.adapter import Plan
+from stepmark.suite.adapter import LayerCall, Plan
 from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.programs import loss_program, network_program
 from stepmark.suite.spec.problem import Problem
@@ -63,6 +64,9 @@ class Eager(Trainer):
         y = self._cell.set_train(False)(Tensor(x))
         self._cell.set_train()
         return to_numpy(y)
+
+    def layer(self, call: LayerCall) -> Arrays:
+        return super().layer(call) if self._cell is None else native_layer(self._cell, call)
 
     def probe(self, rows: Array | None) -> Arrays:
         if self._cell is None or self._spec.equation:

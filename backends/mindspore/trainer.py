@@ -9,8 +9,11 @@ from mindspore import Parameter, Tensor
 from mindspore.ops import assign
 
 from stepmark.backends.mindspore import ops, updates
+from stepmark.backends.mindspore.one_layer import rendered_layer
 from stepmark.backends.mindspore.ops import to_numpy
+from stepmark.suite.adapter import LayerCall
 from stepmark.suite.aliases import Array, Arrays, Shape
+from stepmark.suite.measure.layer_functions import RenderedLayers
 from stepmark.suite.programs import Program, probe_program
 from stepmark.suite.records.results import Choices
 from stepmark.suite.rendering import render
@@ -39,6 +42,7 @@ def variables(shapes: Mapping[str, Shape], trained: bool = False) -> dict[str, P
 
 class Trainer:
     steps_per_call = 1
+    step_rounds_as_gradient = True
     _loss_and_gradients: Callable[[Tensor, Tensor], Any]
 
     def __init__(self, problem: Problem, tensors: dict[str, Parameter] | None = None) -> None:
@@ -53,6 +57,7 @@ class Trainer:
             self._dropout["native_dropout"] = variable("native_dropout", np.ones((), np.float32))
         self._slots: dict[str, Parameter] = {}
         self._seed = 1
+        self._layers = RenderedLayers(ops.target())
         self._stages: dict[Stage, tuple[dict[str, Parameter], updates.Update]] = {}
         data = problem.training_rows()
         self._x = variable("x", data.x)
@@ -127,6 +132,9 @@ class Trainer:
             fill(self._tensors[name], value)
         loss, gradients = self._loss_and_gradients(*self._batch(row_numbers(rows)))
         return float(to_numpy(loss)), np.concatenate([each.asnumpy().ravel() for each in gradients])
+
+    def layer(self, call: LayerCall) -> Arrays:
+        return rendered_layer(self._layers, call)
 
     def _prober(
         self, wrap: Callable[[Any], Any] = lambda function: function

@@ -15,6 +15,7 @@ from torch import Tensor
 from stepmark.backends.pytorch import graphs, ops
 from stepmark.backends.pytorch.arrays import fill, to_numpy
 from stepmark.backends.pytorch.graphs import Call, Tensors
+from stepmark.backends.pytorch.one_layer import OneLayer
 from stepmark.backends.pytorch.updates import UPDATES
 from stepmark.suite.adapter import LONGEST_PLAN, Plan
 from stepmark.suite.aliases import Array, Arrays
@@ -44,6 +45,8 @@ class Compiled:
         convolves = bool(spec.network.of_type("convolution", "transposed_convolution"))
         large = convolves and spec.work_per_step >= UNFUSED_FROM_WORK
         self._fused = self._on_gpu or not (self._channels_last or large)
+        self.step_rounds_as_gradient = not self._fused
+        self.layer = OneLayer(False, device, channels_last=self._channels_last)
         self.steps_per_call = STEPS_PER_CUDA_GRAPH if self._on_gpu else 1
         self._loss, self._network = self._function(loss_program(spec)), self._function(network_program(spec))
         self._calls: dict[object, Call] = {}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stepmark.backends.pytorch.arrays import fill, to_numpy
 from stepmark.backends.pytorch.layers import NetworkModule, criterion
+from stepmark.backends.pytorch.one_layer import OneLayer
 from stepmark.backends.user_module.wrapper import UserModule
 from stepmark.suite.adapter import Plan
 from stepmark.suite.aliases import Array, Arrays, Formula
@@ -33,11 +34,13 @@ def _columns(matrix: Tensor) -> list[Tensor]:
 
 class Eager:
     steps_per_call = 1
+    step_rounds_as_gradient = True
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self._spec, self._device = problem.spec, device
         self._module = (UserModule if problem.spec.module else NetworkModule)(problem.spec, device)
         self._criterion = criterion(problem.spec)
+        self.layer = OneLayer(not problem.spec.module, device)
         data = problem.training_rows()
         self._x, self._y = torch.from_numpy(data.x).to(device), torch.from_numpy(data.y).to(device)
         self.choices: Choices = {}

@@ -66,6 +66,16 @@ def expect_update(
         kept = [name for name in exact.values if name not in network.statistics]
         return Expected({name: exact.values[name] for name in kept}, exact.rounding)
     gradients, slack = gradients_in(exact.values, network), gradients_in(exact.rounding, network)
+    after = expect_weights(stage, step, state, gradients, slack, idle)
+    values = {name: exact.values[name] for name in ("loss", *(() if idle else network.statistics))}
+    return Expected(values | after.values, exact.rounding | after.rounding)
+
+
+@np.errstate(all="ignore")
+def expect_weights(
+    stage: Stage, step: int, state: Arrays, gradients: Arrays, slack: Arrays, idle: int
+) -> Expected:
+    """The weights and slots after an update by gradients that may each be off by their `slack`."""
     slack = {name: slack[name] + 4 * ROUNDOFF * stage.weight_decay * np.abs(state[name]) for name in slack}
     after, *extremes = (
         updated(stage, step, state, {name: gradients[name] + sign * slack[name] for name in gradients}, idle)
@@ -79,8 +89,7 @@ def expect_update(
         spread = np.maximum(*(np.abs(extreme[name] - value) for extreme in extremes))
         stored = 4 * ROUNDOFF * np.maximum(np.abs(value), np.abs(state[name])) + 1e-37
         rounding[name] = (2 * spread + coarseness * change + stored).astype(np.float32)
-    values = {name: exact.values[name] for name in ("loss", *network.statistics)}
-    values |= {name: value.astype(np.float32) for name, value in after.items()}
     # More idle updates may follow in the same call, and those leave only the weights alone.
-    kept = ["loss", *gradients] if idle else list(values)
-    return Expected({name: values[name] for name in kept}, exact.rounding | rounding)
+    return Expected(
+        {name: after[name].astype(np.float32) for name in (gradients if idle else after)}, rounding
+    )

@@ -7,7 +7,8 @@ The allowance has two parts, both measured on this very model and batch:
   float32 passes are held to float64's choices, and two more passes tip every such tie one way and the other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from math import prod, sqrt
 
@@ -21,6 +22,7 @@ from stepmark.backends.pytorch.layers import LOSSES, NetworkModule
 from stepmark.suite.aliases import Array, Arrays, Formula
 from stepmark.suite.measure.parity import MARGIN, ROUNDOFF, Expected, dropout_masks
 from stepmark.suite.programs import probed_formulas
+from stepmark.suite.spec import Spec
 from stepmark.suite.spec.formula import evaluate, solution
 from stepmark.suite.spec.layers import Layer
 from stepmark.suite.spec.problem import Problem, generator
@@ -28,6 +30,22 @@ from stepmark.suite.spec.sources import Equation
 
 TIE_WIDTH = 4
 TIE_MARGIN = 3
+
+
+def rounding_samples(spec: Spec) -> int:
+    """A scalar's error can be small by chance, so small models, where that matters, get more samples."""
+    return 2 if spec.work_per_step > 2e7 else 3 if spec.work_per_step > 1e6 else 6
+
+
+@contextmanager
+def threads_for(spec: Spec) -> Iterator[None]:
+    """Other workers start meanwhile, and threads that wait for each other then slow small passes a lot."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if spec.work_per_step > 1e9 else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def formula_values(
@@ -102,8 +120,7 @@ class Passes:
                 module.layers[name].mask = torch.tensor(mask, dtype=dtype)
             for layer in kinks:
                 module.layers[layer.name].register_forward_hook(partial(self._at_kink, layer))
-        # A scalar's error can be small by chance, so small models, where that matters, get more samples.
-        self._samples = 2 if self._spec.work_per_step > 2e7 else 3 if self._spec.work_per_step > 1e6 else 6
+        self._samples = rounding_samples(self._spec)
 
     def _at_kink(self, layer: Layer | None, _: object, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
         return self._ties.through(layer, inputs[0], y) if self._ties else y

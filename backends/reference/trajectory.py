@@ -13,9 +13,16 @@ from stepmark.backends.process.serving import emit
 from stepmark.backends.pytorch.arrays import fill, to_numpy
 from stepmark.backends.pytorch.layers import NetworkModule
 from stepmark.backends.reference.optimizer import expect_update, gradients_in, updated
-from stepmark.backends.reference.rounding import Passes, formula_values
+from stepmark.backends.reference.rounding import Passes, formula_values, threads_for
 from stepmark.backends.reference.unbroken_run import expect_losses, next_state
 from stepmark.suite.aliases import Array, Arrays, Formula
+from stepmark.suite.measure.checked_steps import (
+    FEWEST_UPDATES,
+    MAGNIFYING_RATE,
+    is_small,
+    later_steps,
+    steps_inside_call,
+)
 from stepmark.suite.measure.parity import (
     FIRST_LOSSES,
     ROUNDOFF,
@@ -29,12 +36,7 @@ from stepmark.suite.spec.problem import Problem, generator
 from stepmark.suite.training.schedules import Schedule
 from stepmark.suite.training.stepping import fresh_state
 
-# Four updates show eps, bias correction, momentum and decay. Models that are cheap to check get more.
-FEWEST_UPDATES = 4
 LONGEST_RUN = 64
-SPREAD_UPDATES = 16
-LONGEST_CALL = 8
-MAGNIFYING_RATE = 1024.0
 # A gradient that is allowed more than this share of its size could hide a fault of 0.1%.
 SHARP = 2.5e-4
 
@@ -61,7 +63,7 @@ class _StageUpdates:
         self._problem, self._passes, self._number = problem, passes, number
         self._network, self._schedule = problem.spec.network, Schedule(problem, number)
         self._stage = self._schedule.stage
-        self._small = problem.spec.work_per_step < 1e6 and self._network.size < 1e5
+        self._small = is_small(problem.spec)
 
     def make_pass(self, state: Arrays, rows: Array | None, passes: Passes | None = None) -> _Pass:
         passes, count = passes or self._passes, len(self._problem.train.x if rows is None else rows)
@@ -103,7 +105,7 @@ class _StageUpdates:
         full = [made for made, update in opening if not update.note]
         sharpest, blurred = min(full, key=lambda made: made.widening), self._blurred(passes)
         if not stage.searches_line:
-            updates += [self.update(full[-1], step) for step in self._later_steps(len(opening))]
+            updates += [self.update(full[-1], step) for step in later_steps(spec, stage, len(opening))]
             updates += self._short_batch(len(opening), full[-1].state)
         if stage.batch and (sharpest.widening > 1 or blurred):
             repeated, alone = self._few_rows(full[-1].state, sharpest.widening > 1, blurred)
@@ -111,7 +113,6 @@ class _StageUpdates:
             updates += [self.update(made, len(opening) - 1, "a batch of few rows") for made in alone]
             sharpest = min([sharpest, *repeated], key=lambda made: made.widening)
         if not (stage.slots or stage.searches_line):
-            # Plain SGD shows its gradient only in the weights, whose rounding can swallow a small step.
             updates.append(self.update(sharpest, stage.steps - 1, "at a magnified rate", MAGNIFYING_RATE))
         if stage.kind.adaptive:
             updates += self._update_that_shows_eps(*opening[0])
@@ -121,16 +122,6 @@ class _StageUpdates:
             updates.append(self._after_redraw(full[-1].state, len(opening) - 1))
         losses = expect_losses(self._problem, self._passes, [update for _, update in run])
         return [update for update in updates if _is_finite(update)], losses
-
-    def _later_steps(self, start: int) -> list[int]:
-        """A fault that sets in at any step, and stays, shows at the last."""
-        stage = self._stage
-        steps = {stage.steps - 1}
-        if self._small:
-            steps |= {stage.steps * part // SPREAD_UPDATES for part in range(SPREAD_UPDATES)}
-        if stage.schedule != "constant":
-            steps |= {stage.step_size - 1, stage.step_size, stage.steps // 2}
-        return sorted(step for step in steps if start <= step < stage.steps)
 
     def _short_batch(self, start: int, state: Arrays) -> list[Update]:
         step = self._schedule.first_short_step
@@ -181,7 +172,7 @@ class _StageUpdates:
         stage = self._stage
         inside = [
             self.update(first, step, "inside a call of several", stage.lr, idle=step)
-            for step in range(1, min(LONGEST_CALL if self._small else 2, stage.steps))
+            for step in steps_inside_call(self._problem.spec, stage)
         ]
         return [*inside, self.update(last, stage.steps - 1, "at the first rate", stage.lr)]
 
@@ -197,13 +188,8 @@ class _StageUpdates:
 
 def reference(problem: Problem) -> Reference | None:
     """None where the first update of some stage is not finite."""
-    threads = torch.get_num_threads()
-    # Other workers start meanwhile, and threads that wait for each other then slow small passes many times.
-    torch.set_num_threads(threads if problem.spec.work_per_step > 1e9 else 1)
-    try:
+    with threads_for(problem.spec):
         return _reference(problem)
-    finally:
-        torch.set_num_threads(threads)
 
 
 @np.errstate(all="ignore")

@@ -1,33 +1,31 @@
 """Leads a cell's worker through the parity checks, and words the first thing that diverges."""
 
+import shutil
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Concatenate
 
-import numpy as np
-
 from stepmark.backends import worker_only
 from stepmark.backends.process.calls import Caller, P, R, Remote
 from stepmark.backends.process.worker import WorkerError
 from stepmark.backends.session import Session
+from stepmark.runs.layer_judge import LayeredCellCheck, shortlist
 from stepmark.runs.pool import WorkerPool
 from stepmark.suite.adapter import Setup
+from stepmark.suite.aliases import Arrays
 from stepmark.suite.errors import Diverged, InputError, NotInstalled, Unsupported
-from stepmark.suite.measure import parity
+from stepmark.suite.measure import parity, parity_words
+from stepmark.suite.measure.layer_cases import LayeredReference, is_layered
 from stepmark.suite.measure.parity import Examiner
+from stepmark.suite.measure.parity_words import describe
 from stepmark.suite.records.results import Cause, Check, Parity
 from stepmark.suite.spec.network import Network
+from stepmark.suite.spec.optimizers import Stage
 from stepmark.suite.spec.problem import Problem
 
 Tell = Callable[[str], None]
-
-
-def _describe(check: Check) -> str:
-    if check.error is None:
-        return check.where if check.quantity == "shape" else f"{check.where}: not a finite number"
-    sizes = f"off by {check.error:.1e}, rounding explains {check.rounding:.1e}"
-    return f"{check.where}: {sizes.replace('e-0', 'e-')}"
 
 
 def _probe_hint(network: Network, first: Check) -> str:
@@ -49,15 +47,6 @@ def _evaluation_hint(network: Network) -> str:
     return f"training agrees, so look at {' or '.join(layers) or 'the network'} in evaluation mode"
 
 
-def _stride_words(stride: float) -> str:
-    if stride == 0:
-        return "no weight moves"
-    if abs(stride - 1) >= 0.01:
-        return f"every weight moves {stride:.5g} times as far as it should"
-    percent = np.format_float_positional(100 * abs(stride - 1), 2, fractional=False, trim="-")
-    return f"every weight moves {percent}% {'further' if stride > 1 else 'less far'} than it should"
-
-
 class _NoReference(Exception):
     """Sets the reference's failures apart from those of the cell's own worker."""
 
@@ -67,22 +56,34 @@ class _NoReference(Exception):
 
 
 class Judge:
-    """Holds one problem's reference. `reference` is None where there is none, and `why_unchecked` says why.
+    """Holds one problem's reference: `layered` for a module or a large spec, and `reference` for any other.
 
+    Both are None where there is none, and `why_unchecked` says why. The files of `layered` go with the judge.
     Each `tell` is given short phrases that say how far the work has come.
     """
 
     def __init__(self, pool: WorkerPool, problem: Problem, tell: Tell | None = None) -> None:
         self._pool, self.problem = pool, problem
         self.reference: parity.Reference | None = None
+        self.layered: LayeredReference | None = None
         self._probes: dict[parity.Update, parity.Expected] = {}
         self.why_unchecked = "the float64 reference is not finite after one update"
         self.cause: Cause = "unsupported"
         if tell:
             tell("starting")
+        self._compute(tell)
+
+    def _compute(self, tell: Tell | None) -> None:
+        self.layered = None
         try:
             with self._reference_worker() as worker:
-                self.reference = worker.reporting(tell).call(worker_only.trajectory.reference, problem)
+                if not is_layered(self.problem.spec):
+                    self.reference = worker.reporting(tell).call(
+                        worker_only.trajectory.reference, self.problem
+                    )
+                elif layered := worker.reporting(tell).call(worker_only.layered.reference, self.problem):
+                    weakref.finalize(self, shutil.rmtree, layered.folder, ignore_errors=True)
+                    self.layered = layered
         except _NoReference as error:
             self.cause, self.why_unchecked = error.cause, str(error)
 
@@ -117,6 +118,14 @@ class Judge:
                 update.rows,
             )
 
+    def _expect_weights(
+        self, stage: Stage, step: int, state: Arrays, gradients: Arrays, slack: Arrays, idle: int
+    ) -> parity.Expected:
+        with self._reference_worker() as worker:
+            return worker.call(
+                worker_only.optimizer.expect_weights, stage, step, state, gradients, slack, idle
+            )
+
     def judge(
         self,
         session: Remote[Session],
@@ -126,19 +135,27 @@ class Judge:
         tell: Tell | None = None,
     ) -> Parity:
         """The probes run after a mismatch, or if `thorough`."""
-        if self.reference is None:
+        if self.layered and not self.layered.folder.exists():
+            self._compute(tell)  # the reference's worker has died since, and its files went with it
+        if not (reference := self.layered or self.reference):
             return Parity("unchecked", self.why_unchecked, cause=self.cause)
         if setup.tf32 and setup.device == "gpu":
             coarse = "TF32 rounds too coarsely for a fault to be told from rounding"
             return Parity("unchecked", coarse, cause="unsupported")
-        cell = _CellCheck(self, self.reference, session, tell or (lambda _: None))
-        name = f"{setup.backend} {setup.mode}"
+        name, tell = f"{setup.backend} {setup.mode}", tell or (lambda _: None)
+        cell: LayeredCellCheck | _CellCheck
         try:
-            reason = cell.updates(thorough) or cell.rest(first_losses)
+            if isinstance(reference, LayeredReference):
+                cell = LayeredCellCheck(self.problem, reference, session, self._expect_weights, tell)
+                reason = cell.reason()
+                cell.checks = shortlist(cell.checks)
+            else:
+                cell = _CellCheck(self, reference, session, tell)
+                reason = cell.updates(thorough) or cell.rest(first_losses)
         except _NoReference as error:
             # A mismatch that was found stands, although it can't be placed.
             if failed := parity.failure(cell.checks):
-                found = parity.verdict(cell.checks, f"{name}, {_describe(failed)}; {error}")
+                found = parity.verdict(cell.checks, f"{name}, {describe(failed)}; {error}")
                 return replace(found, cause=error.cause)
             return Parity("unchecked", str(error), cause=error.cause)
         return parity.verdict(cell.checks, reason and f"{name}, {reason}")
@@ -172,11 +189,11 @@ class _CellCheck:
                 probes = parity.compare(self._examine(Examiner.probed, update), expected, update.label)
                 self.checks[start:start] = probes
                 if first := parity.failure(probes):
-                    return f"{_describe(first)}; {_probe_hint(self._spec.network, first)}"
+                    return f"{describe(first)}; {_probe_hint(self._spec.network, first)}"
             if failed:
                 if index and not update.note:
                     update, failed = self._onset(updates[index - 1], update, failed)
-                return f"{_describe(failed)}; {self._step_hint(update, failed)}"
+                return f"{describe(failed)}; {self._step_hint(update, failed)}"
         return None
 
     def _onset(self, good: parity.Update, bad: parity.Update, failed: Check) -> tuple[parity.Update, Check]:
@@ -193,22 +210,18 @@ class _CellCheck:
 
     def _step_hint(self, update: parity.Update, failed: Check) -> str:
         """For a step that diverges although its probes agree."""
-        stage, agreed = self._spec.stages[update.stage], "forward pass and gradients agree"
+        stage = self._spec.stages[update.stage]
         if update.points is not None:
             return "everything agrees on the first points, so look at how set_points replaces them"
         if update.idle:
-            return "each single update agrees, so look at how a call gives each of its steps its own rate"
+            return parity_words.OWN_RATE_HINT
         if failed.quantity == "loss" or stage.searches_line:
-            return "the forward pass alone agrees, so look at how the step takes its batch"
+            return parity_words.BATCH_HINT
         if failed.quantity.startswith("running"):
-            return f"{agreed}, so look at the running statistics"
+            return parity_words.STATISTICS_HINT
         stride = self._examine(Examiner.stride, update) if failed.quantity in ("weight", "bias") else None
-        short = update.rows is not None and len(update.rows) < (stage.batch or 0)
-        suspect = "how the step treats a short batch" if short else "the optimizer"
-        if stride is None:
-            return f"{agreed}, so look at {suspect}"
-        schedule = " and the schedule" if stride and update.step and stage.schedule != "constant" else ""
-        return f"{agreed} but {_stride_words(stride)}, so look at {suspect}{schedule}"
+        rows = None if update.rows is None else len(update.rows)
+        return parity_words.optimizer_hint(stage, update.step, rows, stride)
 
     def _unbroken(self, first_losses: list[float]) -> list[Check]:
         checks = []
@@ -232,11 +245,11 @@ class _CellCheck:
         dropout = self._examine(Examiner.native_dropout, reference.updates[0])
         self.checks += evaluation + dropout + unbroken
         reasons = (
-            f"{_describe(failed)}; {hint}"
+            f"{describe(failed)}; {hint}"
             for checks, hint in (
                 (evaluation, _evaluation_hint(self._spec.network)),
-                (dropout, "everything agrees under given masks, so look at the native dropout"),
-                (unbroken, "each single update agrees, so look at what one step hands to the next"),
+                (dropout, parity_words.DROPOUT_HINT),
+                (unbroken, parity_words.HANDING_ON_HINT),
             )
             if (failed := parity.failure(checks))
         )

@@ -5,14 +5,14 @@ Each checked update starts from the reference's state, so that rounding can't gr
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import ceil, sqrt
 
 import numpy as np
 
 from stepmark.suite.adapter import Adapter, Plan
-from stepmark.suite.aliases import Array, Arrays
+from stepmark.suite.aliases import Array, Arrays, Shape
 from stepmark.suite.records.results import Check, Parity
 from stepmark.suite.spec.layers import Layer
 from stepmark.suite.spec.network import INPUT
@@ -90,20 +90,26 @@ def prediction_input(problem: Problem) -> Array:
 
 
 def _check(name: str, found: Array, expected: Expected, when: str) -> Check:
-    value, found = expected.values[name], np.asarray(found, np.float64)
     layer, quantity, what = None, name, name
     if name.startswith("layer") and " " not in name:
         position = name.removeprefix("layer").rstrip("abcdefghijklmnopqrstuvwxyz_.")
         words = name[len(f"layer{position}.") :].split(".")
         layer, quantity, what = position, words[-1], f"layer {position} {' '.join(words)}"
+    return measured(quantity, layer, f"{when}, {what}", found, expected, name)
+
+
+def measured(
+    quantity: str, layer: str | None, where: str, found: Array, expected: Expected, name: str
+) -> Check:
+    value, found = expected.values[name], np.asarray(found, np.float64)
     if found.shape != value.shape:
         shapes = f"has the shape {list(found.shape)}, not {list(value.shape)}"
-        return Check("shape", layer, f"{when}, {what}: {shapes}", None, 0)
+        return Check("shape", layer, f"{where}: {shapes}", None, 0)
     error = np.abs(found - value).ravel()
     rounding = np.broadcast_to(expected.rounding[name], value.shape).ravel()
     worst = np.argmax(error / np.maximum(rounding, 1e-200))
     size = float(error[worst]) if np.isfinite(error[worst]) else None
-    return Check(quantity, layer, f"{when}, {what}", size, float(rounding[worst]))
+    return Check(quantity, layer, where, size, float(rounding[worst]))
 
 
 def compare(found: Arrays, expected: Expected, when: str) -> list[Check]:
@@ -126,6 +132,30 @@ def verdict(checks: list[Check], reason: str | None) -> Parity:
         key = (check.layer, check.quantity)
         worst[key] = max(worst.get(key, check), check, key=closeness)
     return Parity("mismatch" if reason else "ok", reason, list(worst.values()))
+
+
+def plan_of(problem: Problem, update: Update, steps_per_call: int) -> Plan:
+    if update.rate is None:
+        return Schedule(problem, update.stage).plan(update.step, update.rows)
+    # Idle updates fill the call, so that it goes through the graph that holds several.
+    per_call = steps_per_call if update.idle else 1
+    rates = np.zeros(per_call * ceil((update.idle + 1) / per_call))
+    rates[update.idle] = update.rate
+    rows = None if update.rows is None else np.tile(update.rows, (len(rates), 1))
+    return Plan(update.step - update.idle, rates, rows)
+
+
+def stride_of(update: Update, stepped: Arrays, shapes: Mapping[str, Shape]) -> float | None:
+    """How far the weights move, as a multiple of how far they should, if that explains the mismatch."""
+    before, found, wanted, rounding = (
+        flatten(arrays, shapes).astype(np.float64)
+        for arrays in (update.before, stepped, update.after.values, update.after.rounding)
+    )
+    moved, due = (found - before) / rounding, (wanted - before) / rounding
+    factor = float(moved @ due) / max(float(due @ due), 1e-200)
+    fits = np.abs(moved - factor * due).max() <= max(1, abs(factor))
+    # A factor whose own effect is hardly more than rounding would fit any small fault.
+    return factor if fits and abs(factor - 1) * np.abs(due).max() > 2 else None
 
 
 class Examiner:
@@ -160,18 +190,8 @@ class Examiner:
     def _made(self, update: Update) -> Arrays:
         if self._problem.spec.stages[update.stage].searches_line:
             return self._gradient(update)
-        losses = self._adapter.run(self._plan(update))
+        losses = self._adapter.run(plan_of(self._problem, update, self._adapter.steps_per_call))
         return {"loss": np.array(losses[update.idle])} | self._adapter.get_state()
-
-    def _plan(self, update: Update) -> Plan:
-        if update.rate is None:
-            return Schedule(self._problem, update.stage).plan(update.step, update.rows)
-        # Idle updates fill the call, so that it goes through the graph that holds several.
-        per_call = self._adapter.steps_per_call if update.idle else 1
-        rates = np.zeros(per_call * ceil((update.idle + 1) / per_call))
-        rates[update.idle] = update.rate
-        rows = None if update.rows is None else np.tile(update.rows, (len(rates), 1))
-        return Plan(update.step - update.idle, rates, rows)
 
     def unbroken(self, stage: int, weights: Arrays, count: int) -> list[float]:
         """The first losses of a stage, in the calls that training makes."""
@@ -183,17 +203,7 @@ class Examiner:
         return compare(self._stepped(update), update.after, update.label)
 
     def stride(self, update: Update) -> float | None:
-        """How far the weights move, as a multiple of how far they should, if that explains the mismatch."""
-        after = update.after
-        before, found, wanted, rounding = (
-            flatten(arrays, self._shapes).astype(np.float64)
-            for arrays in (update.before, self._stepped(update), after.values, after.rounding)
-        )
-        moved, due = (found - before) / rounding, (wanted - before) / rounding
-        factor = float(moved @ due) / max(float(due @ due), 1e-200)
-        fits = np.abs(moved - factor * due).max() <= max(1, abs(factor))
-        # A factor whose own effect is hardly more than rounding would fit any small fault.
-        return factor if fits and abs(factor - 1) * np.abs(due).max() > 2 else None
+        return stride_of(update, self._stepped(update), self._shapes)
 
     def probed(self, update: Update) -> Arrays:
         """Outputs, derivatives, residuals, the loss and gradients."""
@@ -220,7 +230,7 @@ class Examiner:
             before, after = (
                 np.stack([draw[f"{name}.output"] for draw in draws]) for name in (*layer.inputs, layer.name)
             )
-            checks += _dropout_checks(layer, before, after)
+            checks += dropout_checks(layer, before, after)
         return checks + self._renewal_in_step(update, layers, draws)
 
     def _renewal_in_step(self, update: Update, layers: list[Layer], draws: list[Arrays]) -> list[Check]:
@@ -234,10 +244,14 @@ class Examiner:
         first = self._stepped(update, native_dropout=True)
         repeats = (self._stepped(update, native_dropout=True) for _ in range(2))
         frozen = all(np.array_equal(again[name], first[name]) for again in repeats for name in first)
-        return [Check("mask renewal", None, "dropout mask renewal between steps", float(frozen), 0.5)]
+        return [renewal_check(frozen)]
 
 
-def _dropout_checks(layer: Layer, before: Array, after: Array) -> list[Check]:
+def renewal_check(frozen: bool) -> Check:
+    return Check("mask renewal", None, "dropout mask renewal between steps", float(frozen), 0.5)
+
+
+def dropout_checks(layer: Layer, before: Array, after: Array) -> list[Check]:
     live, keep = np.abs(before) > 1e-30, 1 - layer.p
     kept = live & (after != 0)
 
