@@ -19,7 +19,7 @@ from stepmark.reports.render.run_tables import (
     target,
 )
 from stepmark.reports.text import counted, duration, interval, listed, number, size, times
-from stepmark.suite.records.results import Check
+from stepmark.suite.records.results import Check, LayerRow
 
 LONGEST_TABLE = 40
 LAYERS_IN_BRIEF = 10
@@ -163,7 +163,7 @@ def layers(workload: Workload) -> tuple[pd.DataFrame, pd.DataFrame]:
     """
     rows: dict[str, dict[str, TableEntry | str | None]] = {
         f"layer {layer.position}": {
-            "Layer": TableEntry(layer.position, layer.type),
+            "Layer": TableEntry(layer.position, "" if _is_named_by_type(layer) else layer.type),
             "Output": TableEntry("×".join(map(str, layer.shape)), numeric=True),
             "Parameters": amount(layer.parameters or None, "{:,}".format),
         }
@@ -181,6 +181,11 @@ def layers(workload: Workload) -> tuple[pd.DataFrame, pd.DataFrame]:
     chosen = sorted((place for place in rows if place in shares), key=lambda place: -shares[place])
     brief = [row for place, row in rows.items() if place in chosen[:LAYERS_IN_BRIEF]]
     return table(brief), table(rows.values())
+
+
+def _is_named_by_type(layer: LayerRow) -> bool:
+    """As "blocks.0.add#2" is."""
+    return layer.position.rpartition(".")[2].partition("#")[0] == layer.type
 
 
 def _share(check: Check) -> float:

@@ -64,7 +64,7 @@ def port_with(pool: WorkerPool, spec: Spec, out: Path, weights: Path | None) -> 
                 places = framework.call(worker_only.port_saving.write, exporting.without_data(problem), draft)
                 judge = Judge(pool, problem, teller(terminal, f"{spec.name}: computing the reference"))
                 if reference := judge.layered:
-                    expected = exporting._module_expectation(pool, problem, None)
+                    expected = exporting.module_expectation(pool, problem, None)
                     teller(terminal, spec.name)("checking the port")
                     checks = framework.call(
                         worker_only.port_checking.check, problem, draft, places, reference, expected

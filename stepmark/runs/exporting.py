@@ -130,7 +130,7 @@ def _pooled(spec: Spec, strays: Array, y: Array) -> Array:
     return strays.max(channel_axes(y) if y[:, 0].size >= FEWEST_VALUES else None, keepdims=True)
 
 
-def _module_expectation(pool: WorkerPool, problem: Problem, trained: Expectation | None) -> Expectation:
+def module_expectation(pool: WorkerPool, problem: Problem, trained: Expectation | None) -> Expectation:
     """The user's module itself gives the allowance, and the outputs at the smaller batch sizes. The trained
     model gives those at the largest, if it is at hand."""
     x, bare = trained.x if trained else sample_inputs(problem), without_data(problem)
@@ -165,7 +165,7 @@ def export(
             x = expected.x if expected else sample_inputs(problem)
             stand_ins = framework.call(exporter.export, framework.setup, bare, formulas, x, draft)
             if problem.spec.module:
-                expected = _module_expectation(pool, problem, expected)
+                expected = module_expectation(pool, problem, expected)
             else:
                 expected = expected or expected_outputs(pool, backend, problem, formulas)
                 expected = replace(expected, rounding=_rounding(pool, backend, bare, formulas, expected))

@@ -15,7 +15,6 @@ from stepmark.suite.spec.problem import Problem
 from stepmark.suite.training.residuals import ResidualMetric
 
 _VALUES_AT_ONCE = 2**23
-# Sample rows are a power of two, and the most whose forward pass stays within both limits.
 _SAMPLE_ROWS = (256, 128, 64, 32, 16, 8, 4)
 _SAMPLE_VALUES, _SAMPLE_MULTIPLICATIONS = 2**26, 2**33
 
@@ -27,7 +26,9 @@ def _values_per_row(network: Network) -> int:
 def sample_rows(network: Network) -> int:
     """How many rows a trained model is compared with its ONNX file on."""
     most = min(
-        _SAMPLE_VALUES // _values_per_row(network), _SAMPLE_MULTIPLICATIONS // (network.multiplications or 1)
+        _SAMPLE_VALUES // _values_per_row(network),
+        _SAMPLE_MULTIPLICATIONS // (network.multiplications or 1),
+        _VALUES_AT_ONCE // prod(network.layers[-1].out_shape),  # outputs are held several times, in float64
     )
     return next((rows for rows in _SAMPLE_ROWS if rows <= most), _SAMPLE_ROWS[-1])
 

@@ -248,5 +248,5 @@ def test_inference_pools_only_calls_of_one_form_and_thread_count():
 
 def test_a_layer_shows_its_failed_check_rather_than_its_largest_error():
     checks = [Check("output", "3", "", 1e-3, 1e-2), Check("gradient", "3", "", 1e-4, 1e-5)]
-    table = model_tables.layers(grouped(cell(parity=Parity("mismatch", checks=checks)))[0])
+    _, table = model_tables.layers(grouped(cell(parity=Parity("mismatch", checks=checks)))[0])
     assert column(table, "alpha compiled") == ["", "", "1.0e-4 (gradient, over 1.0e-5)"]

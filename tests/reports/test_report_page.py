@@ -9,7 +9,7 @@ from browsing import OVERFLOW
 from made_up import cell, results, trained
 
 from stepmark.reports.render import write
-from stepmark.suite.records.results import Progress, Results
+from stepmark.suite.records.results import Check, LayerRow, Parity, Progress, Results
 
 pytest_plugins = ["browsing"]
 
@@ -132,3 +132,20 @@ def test_models_past_the_limit_keep_their_tables(browser, tmp_path, monkeypatch)
         assert page.locator("#model-2 figure").count() == 0
         assert "1.00 ms" in page.inner_text("#model-2")
         assert "for the first 1 model only" in page.inner_text("#model-2")
+
+
+def test_a_deep_modules_page_folds_its_layers_and_marks_random_data(browser, tmp_path):
+    names = [f"<b>blocks</b>.{number}.attention.output.dense" for number in range(500)]
+    checks = [Check("output", name, name, 1e-3 if name == names[321] else 1e-6, 1e-5) for name in names]
+    run = results(trained(parity=Parity("mismatch", "off", checks), target_met=None))
+    (model,) = run.models.values()
+    model.layers, model.random_data = [LayerRow(name, "dense", [64, 8], 72) for name in names], True
+    with opened(browser, tmp_path, run) as page:
+        shown = page.locator(".layers tbody tr:visible")
+        assert shown.count() == 10 and names[321] in shown.last.inner_text()
+        assert "random data: means nothing" in page.inner_text("#model-1")
+        assert "Test mse" not in page.inner_text("#model-1") and not page.locator(".layers b").count()
+        page.click("#model-1 summary")
+        assert shown.count() == 510 and page.evaluate(OVERFLOW) == 0
+    assert "random data" in (tmp_path / "summary.md").read_text()
+    assert (tmp_path / "cells.csv").read_text().splitlines()[0].endswith(",random_data")
