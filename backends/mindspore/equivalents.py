@@ -2,6 +2,7 @@
 
 Ports copy this source, so it uses MindSpore, NumPy and the standard library alone. What depends only on shapes
 and settings is a cached `constexpr`, which jit calls once instead of compiling it.
+A first axis of -1 keeps the batch size out of an exported file.
 """
 
 from collections.abc import Callable
@@ -106,40 +107,39 @@ def expand(x: Tensor, like: Tensor | None, shape: Sizes, multiple: int) -> Tenso
     """A -1 in `shape` stands for `multiple` times the first axis of `like`."""
     if like is not None:
         axis = shape.index(-1)
-        shape = shape[:axis] + (like.shape[0] * multiple,) + shape[axis + 1 :]  # noqa: RUF005
+        shape = shape[:axis] + (like.shape[0] * multiple,) + shape[axis + 1 :]
     return ops.broadcast_to(x, shape)
 
 
 @ops.constexpr
 @cache
 def _padding(shape: Sizes, margins: tuple[Sizes, ...], value: float) -> tuple[Any, ...]:
-    """What to cut off, what to fill with zeros, and what to add to those."""
-    cuts = [
-        (axis, max(-before, 0), shape[axis] + min(after, 0))
+    """The margins to fill with zeros, what to add to those, and what to keep of the result."""
+    added = tuple((max(before, 0), max(after, 0)) for before, after in margins)
+    inside = np.zeros(
+        [size if any(sides) else 1 for size, sides in zip(shape, added, strict=True)], np.float32
+    )
+    border = Tensor(np.pad(inside, added, constant_values=value)) if value else None
+    kept = tuple(
+        (axis, max(-before, 0), max(before, 0) + shape[axis] + after)
         for axis, (before, after) in enumerate(margins)
         if min(before, after) < 0
-    ]
-    added = tuple((max(before, 0), max(after, 0)) for before, after in margins)
-    kept = [
-        size + sum(min(side, 0) for side in sides) if max(sides) > 0 else 1
-        for size, sides in zip(shape, margins, strict=True)
-    ]
-    border = Tensor(np.pad(np.zeros(kept, np.float32), added, constant_values=value)) if value else None
-    return tuple(cuts), added if np.any(added) else None, border
+    )
+    return added if np.any(added) else None, border, kept
 
 
 def pad(x: Tensor, margins: tuple[Sizes, ...], value: float = 0.0) -> Tensor:
     """`margins` has (before, after) for each axis. A negative one cuts."""
-    cuts, added, border = _padding(x.shape, margins, value)
-    for axis, start, stop in cuts:
+    added, border, kept = _padding(x.shape, margins, value)
+    if added is not None and x.dtype != ms.float32:  # the kernel takes few types
+        y = primitive("Pad", added)(x.astype(ms.float64))
+        x = (y if border is None else y + border.astype(ms.float64)).astype(x.dtype)
+    elif added is not None:
+        y = primitive("Pad", added)(x)
+        x = y if border is None else y + border
+    for axis, start, stop in kept:
         x = slice_along(x, axis, start, stop)
-    if added is None:
-        return x
-    if x.dtype == ms.float32:
-        x = primitive("Pad", added)(x)
-        return x if border is None else x + border
-    padded = primitive("Pad", added)(x.astype(ms.float64))  # the kernel takes few types
-    return (padded if border is None else padded + border.astype(ms.float64)).astype(x.dtype)
+    return x
 
 
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -156,8 +156,11 @@ def embedding(indices: Tensor, table: Tensor, padding_idx: int | None = None) ->
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y = primitive("MatMul", False, True)(ops.reshape(x, (-1, x.shape[-1])), weight)
-    return ops.reshape(y if bias is None else ops.bias_add(y, bias), x.shape[:-1] + weight.shape[:1])
+    if x.ndim != 2:
+        y = dense(ops.reshape(x, (-1, x.shape[-1])), weight, bias)
+        return ops.reshape(y, x.shape[:-1] + weight.shape[:1])
+    y = primitive("MatMul", False, True)(x, weight)
+    return y if bias is None else ops.bias_add(y, bias)
 
 
 @ops.constexpr
@@ -184,6 +187,11 @@ def _convolver(name: str, weight: Sizes, stride: Sizes, padding: Sizes, dilation
     return getattr(ops, name)(weight[0], weight[2:], **settings)
 
 
+def _as_image(x: Tensor) -> Tensor:
+    """MindSpore's convolutions and pools take two or three axes after the channels."""
+    return ops.reshape(x, (-1, x.shape[1], 1, x.shape[2]))
+
+
 def convolution(
     x: Tensor,
     weight: Tensor,
@@ -194,7 +202,7 @@ def convolution(
     groups: int,
 ) -> Tensor:
     if len(stride) == 1:
-        x, weight = ops.expand_dims(x, 2), ops.expand_dims(weight, 2)
+        x, weight = _as_image(x), _as_image(weight)
         y = convolution(x, weight, bias, (1, stride[0]), (0, padding[0]), (1, dilation[0]), groups)
         return ops.squeeze(y, 2)
     name = "Conv2D" if len(stride) == 2 else "Conv3D"
@@ -202,27 +210,22 @@ def convolution(
     return y if bias is None else ops.bias_add(y, bias)
 
 
-def spread_convolution(x: Tensor, weight: Tensor, settings: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-    """The input and weight of the convolution with stride 1 that a transposed one equals."""
-    stride, padding, output_padding, groups, dilation = settings
-    kernel, margins = weight.shape[2:], ((0, 0), (0, 0))
-    for i in range(len(stride)):
-        if stride[i] > 1:
-            zeros_after = ((0, 0),) * (i + 3) + ((0, stride[i] - 1),) + ((0, 0),) * (len(stride) - i - 1)
-            shape = (-1,) + x.shape[1 : i + 2] + (x.shape[i + 2] * stride[i],) + x.shape[i + 3 :]  # noqa: RUF005
-            x = ops.reshape(pad(ops.expand_dims(x, i + 3), zeros_after), shape)
-        reach = dilation[i] * (kernel[i] - 1)
-        x = pad(
-            x,
-            margins
-            + ((0, 0),) * i
-            + ((reach, reach + output_padding[i]),)
-            + ((0, 0),) * (len(stride) - i - 1),
-        )
-        x = slice_along(x, i + 2, padding[i], x.shape[i + 2] - padding[i] - stride[i] + 1)
+def spread_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    """A transposed convolution as an ordinary one, over an input with zeros between its values."""
+    stride, padding, extra, groups, dilation = settings
+    rank, none = len(stride), ((0, 0),)
+    margins = none * 2
+    for i in range(rank):
+        before, size, after = (-1,) + x.shape[1 : i + 2], x.shape[i + 2], x.shape[i + 3 :]
+        x = ops.reshape(x, before + (size, 1) + after)
+        x = pad(x, none * (i + 3) + ((0, stride[i] - 1),) + none * len(after))
+        x = ops.reshape(x, before + (size * stride[i],) + after)
+        reach = dilation[i] * (weight.shape[i + 2] - 1) - padding[i]
+        margins += ((reach, reach + extra[i] - stride[i] + 1),)
     by_group = ops.reshape(weight, (groups, weight.shape[0] // groups, weight.shape[1], -1))
     flipped = ops.reverse(ops.transpose(by_group, (0, 2, 1, 3)), [3])
-    return x, ops.reshape(flipped, (-1, weight.shape[0] // groups) + kernel)  # noqa: RUF005
+    flipped = ops.reshape(flipped, (-1, weight.shape[0] // groups) + weight.shape[2:])
+    return convolution(pad(x, margins), flipped, bias, (1,) * rank, (0,) * rank, dilation, groups)
 
 
 @ops.constexpr
@@ -236,12 +239,11 @@ def transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *sett
     """`settings` are the stride, padding, output padding, groups and dilation."""
     stride, padding, extra, groups, dilation = settings
     if len(stride) == 1:
-        x, weight = ops.expand_dims(x, 2), ops.expand_dims(weight, 2)
+        x, weight = _as_image(x), _as_image(weight)
         in_2d = ((1, stride[0]), (0, padding[0]), (0, extra[0]), groups, (1, dilation[0]))
         return ops.squeeze(transposed_convolution(x, weight, bias, *in_2d), 2)
     if len(stride) == 3 or extra[0] >= stride[0] or extra[1] >= stride[1]:  # beyond the kernels
-        x, weight = spread_convolution(x, weight, settings)
-        return convolution(x, weight, bias, (1,) * len(stride), (0,) * len(stride), dilation, groups)
+        return spread_convolution(x, weight, bias, *settings)
     kernel = _convolver("Conv2DTranspose", weight.shape, stride, padding, dilation, groups)
     y = kernel(x, weight, _transposed_shape(x.shape, weight.shape, settings))
     return y if bias is None else ops.bias_add(y, bias)
@@ -265,7 +267,7 @@ def _windows(
 
 def pool(kind: str, x: Tensor, kernel: Sizes, stride: Sizes) -> Tensor:
     if len(kernel) == 1:
-        return ops.squeeze(primitive(kind, (1, kernel[0]), (1, stride[0]))(ops.expand_dims(x, 2)), 2)
+        return ops.squeeze(primitive(kind, (1, kernel[0]), (1, stride[0]))(_as_image(x)), 2)
     return primitive(kind if len(kernel) == 2 else kind + "3D", kernel, stride)(x)
 
 
@@ -313,10 +315,10 @@ def avg_pool(
 
 def resample(x: Tensor, *matrices: Tensor) -> Tensor:
     """Multiplies each axis after the channels by its [out, in] matrix."""
-    last_to_front = (0, 1, x.ndim - 1) + tuple(range(2, x.ndim - 1))  # noqa: RUF005
+    last_to_front = (0, 1, x.ndim - 1) + tuple(range(2, x.ndim - 1))
     for matrix in matrices[::-1]:
         y = primitive("MatMul", False, True)(ops.reshape(x, (-1, x.shape[-1])), matrix)
-        x = ops.transpose(ops.reshape(y, (-1,) + x.shape[1:-1] + matrix.shape[:1]), last_to_front)  # noqa: RUF005
+        x = ops.transpose(ops.reshape(y, (-1,) + x.shape[1:-1] + matrix.shape[:1]), last_to_front)
     return x
 
 
@@ -335,7 +337,7 @@ def batch_norm(
         return normalise(x, weight, bias, mean, variance)[0]
     return ops.reshape(
         normalise(ops.reshape(x, x.shape[:3] + (-1,)), weight, bias, mean, variance)[0], x.shape
-    )  # noqa: RUF005
+    )
 
 
 def by_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -361,7 +363,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
     rows = ops.reshape(x, (-1, x.size // x.shape[0] // groups))
-    y = ops.reshape(standardise(rows, 1, eps), (-1,) + x.shape[1:])  # noqa: RUF005
+    y = ops.reshape(standardise(rows, 1, eps), (-1,) + x.shape[1:])
     if weight is not None:
         y = y * by_channel(weight, x)
     return y if bias is None else y + by_channel(bias, x)
@@ -379,6 +381,13 @@ def lstm(reverse: bool, x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tenso
     return ops.concat((ops.reverse(found[0], [0]) if reverse else found[0], found[2]))
 
 
+def dense_by_step(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """From [time, batch, features], a matrix for each time."""
+    length, width = x.shape[0], weight.shape[0]
+    y = ops.reshape(dense(ops.reshape(x, (-1, x.shape[2])), weight, bias), (length, -1, width))
+    return [ops.reshape(step, (-1, width)) for step in primitive("Split", 0, length)(y)]
+
+
 class GRU(nn.Cell):
     """Gives the hidden state at each time."""
 
@@ -388,7 +397,7 @@ class GRU(nn.Cell):
 
     def construct(self, x: Tensor, hidden: Tensor, *weights: Tensor | None) -> Tensor:
         weight_ih, weight_hh, bias_ih, bias_hh = weights
-        steps, split = ops.unstack(dense(x, weight_ih, bias_ih)), primitive("Split", 1, 3)
+        steps, split = dense_by_step(x, weight_ih, bias_ih), primitive("Split", 1, 3)
         states: tuple[Tensor, ...] = ()
         for step in steps[::-1] if self.reverse else steps:
             given, kept = split(step), split(dense(hidden, weight_hh, bias_hh))
@@ -396,4 +405,6 @@ class GRU(nn.Cell):
             new = self.tanh(given[2] + reset * kept[2])
             hidden = new + update * (hidden - new)
             states += (hidden,)
-        return ops.stack(states[::-1] if self.reverse else states)
+        return ops.reshape(
+            ops.concat(states[::-1] if self.reverse else states), (len(steps), -1, hidden.shape[1])
+        )

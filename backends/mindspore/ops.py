@@ -9,6 +9,7 @@ from mindspore import Tensor, nn, ops
 
 from stepmark.backends.mindspore import equivalents
 from stepmark.backends.mindspore.equivalents import GRU, Tanh, elu, leaky_relu, slice_along
+from stepmark.backends.mindspore.export_rules import EXPORT_NAMES, EXPORT_RULES
 from stepmark.suite.aliases import Array, Shape, Size2d
 from stepmark.suite.rendering import ARITHMETIC, Rule, Target
 
@@ -91,7 +92,10 @@ _NAMES = {
     "mean_kept": ops.ReduceMean(keep_dims=True),
     "mean_square": MeanSquare(),
     "erf": ops.Erf(),
-    **{name: constant(value) for name, value in (("zero", 0), ("half", 0.5), ("root_half", 0.5**0.5))},
+    **{
+        name: constant(value)
+        for name, value in (("zero", 0), ("one", 1), ("half", 0.5), ("root_half", 0.5**0.5))
+    },
 }
 RULES: dict[str, Rule] = {
     **ARITHMETIC,
@@ -172,16 +176,6 @@ RULES: dict[str, Rule] = {
     "lstm": "lstm({a[0]}, {all})",
     "gru": GRU,
 }
-# The exporter has no Erf, so Floor, which no program uses, is written and then renamed.
-STAND_INS = {"Floor": "Erf"}
-EXPORT_RULES: dict[str, Rule] = {
-    "tanh": ops.Tanh,
-    "tan": "ops.sin({0}) / ops.cos({0})",
-    "sinh": "(ops.exp({0}) - ops.exp(-{0})) * half",
-    "cosh": "(ops.exp({0}) + ops.exp(-{0})) * half",
-    "div": ops.RealDiv,
-    "gelu": "{0} * (erf({0} * root_half) * half + half)",
-}
 
 
 def target(seed: int = 1) -> Target:
@@ -189,4 +183,4 @@ def target(seed: int = 1) -> Target:
 
 
 def export_target() -> Target:
-    return Target(RULES | EXPORT_RULES, _NAMES | {"erf": ops.Floor()}, constant)
+    return Target(RULES | EXPORT_RULES, _NAMES | EXPORT_NAMES, constant)

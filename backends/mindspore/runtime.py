@@ -14,6 +14,7 @@ from mindspore import Tensor, nn
 from stepmark.backends.mindspore import ops
 from stepmark.backends.mindspore.compiled import Compiled
 from stepmark.backends.mindspore.eager import Eager
+from stepmark.backends.mindspore.export_rules import STAND_INS
 from stepmark.backends.mindspore.trainer import variable
 from stepmark.suite.adapter import Adapter, Setup
 from stepmark.suite.aliases import Array, Arrays
@@ -98,7 +99,7 @@ class MindSpore:
         )
         shutil.copyfile("model.onnx", path)
         Path("model.onnx").unlink()
-        return ops.STAND_INS
+        return STAND_INS
 
     def profile(self, run: Callable[[], None]) -> dict[str, float]:
         from stepmark.backends.mindspore.profiling import profile

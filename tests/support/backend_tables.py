@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 import numpy as np
 import op_cases
 
+from stepmark.backends.exporter import EXPORT_BATCH
 from stepmark.backends.session import runtime
 from stepmark.suite.graph.nodes import Graph
 from stepmark.suite.programs import Program
@@ -88,7 +89,7 @@ def mindspore_results(setup, cases, seed, batch, compiled):
     )
 
     def loss():
-        outputs, total = function(*inputs), ms.ops.zeros(())
+        outputs, total = function(*inputs), ms.Tensor(0.0)
         for i, weights in upstream:
             total = total + (outputs[i] * weights).sum()
         return total, outputs
@@ -105,3 +106,10 @@ def mindspore_results(setup, cases, seed, batch, compiled):
         dict(zip(trained, map(to_numpy, gradients), strict=True)),
         {name: to_numpy(tensors[name]) for name in buffers},
     )
+
+
+def export(setup, cases, seed, batch, path):
+    """Returns the stand-ins, and inputs at another batch size. In the file, all of them but x are weights."""
+    program, arrays, _, _ = _drawn(cases, seed, EXPORT_BATCH)
+    stand_ins = runtime(setup).export(program, arrays, arrays["x"], path)
+    return stand_ins, _drawn(cases, seed, batch)[1]

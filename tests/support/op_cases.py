@@ -70,7 +70,7 @@ def build(cases):
             return operand
         if id(operand) not in nodes:
             if isinstance(operand, Given):
-                inputs[name := f"blocks.{len(inputs)}.weight"] = operand
+                inputs[name := f"blocks.{len(inputs)}.weight" if inputs else "x"] = operand
                 nodes[id(operand)] = graph.input(name, operand.shape)
             else:
                 nodes[id(operand)] = graph.shaped(
@@ -185,6 +185,8 @@ def layouts(rng):
         yield case("take", given(B, 5, 2), Constant(np.array([[4, -1], [0, 0]])), attrs=(1,))
         yield case("take", given(3, B), Constant(np.array(-2)), attrs=(0,))
         yield case("take_along", given(B, 5, 2), ints(B, 7, 2, of=range(5)), attrs=(1,))
+    # At the batch size of an export, this one seems to change nothing.
+    yield case("reshape", floats(3, B, 4), attrs=((-1, 3, 4),))
     yield case("reshape", floats(1, 1), attrs=((),))
     yield case("concat", floats(B, 2), attrs=(1,))
     yield case("pad", floats(B, 2, 2, 2, 2, 3), attrs=(((0, 0), (1, 0), (0, 1), (2, 0), (0, 0), (1, 2)), 0.0))
@@ -210,7 +212,7 @@ def views(rng):
                 case("concat", line, case("slice", turned, attrs=(axis, 1, 4, 1)), attrs=(axis,)),
                 case("expand", line, x, attrs=((-1, 4, 4), 1)),
                 case("batch_matmul", turned, x, attrs=((-1, 4, 4),)),
-                case("softmax", turned, attrs=(axis,)),
+                case("mul", case("softmax", turned, attrs=(axis,)), x),
                 case("dense", turned, floats(4, 4), None, attrs=((-1, 4, 4),)),
                 case("take", turned, Constant(np.array([3, 0, 0, 1])), attrs=(axis,)),
                 case("maximum", turned, case("cumsum", x, attrs=(axis,))),
