@@ -32,7 +32,7 @@ def parity(specs: Sequence[Spec], options: Options, weights: Path | None) -> Exi
         for spec, seed in jobs(specs, options):
             for cell in _checked(pool, spec, seed, slots, weights, terminal):
                 cells.append(cell)
-                _show(cell, console)
+                show(cell, console)
     if missing := selection.absent(cells, options):
         raise InputError("\n".join(missing))
     return selection.exit_code(cells, options)
@@ -74,7 +74,7 @@ def _worst(checks: Sequence[Check]) -> list[Check]:
     return [check for check in checks if id(check) in shown]
 
 
-def _show(cell: Cell, console: Console) -> None:
+def show(cell: Cell, console: Console) -> None:
     word, reason = (
         (cell.parity.status, cell.parity.reason) if cell.status == "ok" else (cell.status, cell.reason)
     )
