@@ -18,11 +18,15 @@ from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.graph.ops import OPS
 from stepmark.suite.measure.layer_cases import GRADIENT, LayerCase, StoredValue
 from stepmark.suite.measure.layer_functions import input_names
-from stepmark.suite.measure.parity import MARGIN
+from stepmark.suite.measure.parity import MARGIN, ROUNDOFF
 from stepmark.suite.spec.network import INPUT
 
 # The error of a result with fewer entries than this can be small by chance, so it gets more samples.
 FEW_ENTRIES = 64
+# One op strays by a rounding or two, while MindSpore's exp alone is off by 40.
+LAYER_MARGIN = 4 * MARGIN
+# These are defined by exp(x) - 1 and 1 + exp(x), so however small their output is, it may round as 1 does.
+ROUNDING_AS_ONE = ("elu", "softplus")
 
 
 class ValueFolder:
@@ -39,10 +43,10 @@ def _margin(call: LayerCall, y: Array, result: Array) -> float:
     """A kernel that adds n terms one after another strays about sqrt(n) times as far as torch's trees."""
     largest = max([y, *(call.given[name] for name in input_names(call.layer))], key=np.size)
     if result.size == largest.size and (op := OPS.get(call.layer.type)) and op.meaning:
-        return MARGIN
+        return LAYER_MARGIN
     # A sum may leave out as little as one axis, as a norm layer's leaves out the channels.
     terms = largest.size / max(1, min((result.size, *largest.shape[1:])))
-    return MARGIN + sqrt(terms) / 2
+    return LAYER_MARGIN + sqrt(terms) / 2
 
 
 class LayerSweep:
@@ -76,6 +80,8 @@ class LayerSweep:
             )
 
         samples = [sample() for _ in range(6 if min(map(np.size, exact.values())) < FEW_ENTRIES else 2)]
+        if call.layer.type in ROUNDING_AS_ONE:
+            samples[0]["y"] = np.maximum(samples[0]["y"], ROUNDOFF)
         return {
             name: _margin(call, exact["y"], value) * largest_stray(value, [each[name] for each in samples])
             for name, value in exact.items()

@@ -20,7 +20,7 @@ from stepmark.suite.spec.layers import Layer
 from stepmark.suite.spec.network import Network
 from stepmark.suite.spec.problem import Problem, generator
 
-LAYERED_FROM_SIZE = 2e6
+LAYERED_FROM_SIZE = 1e6
 # A value this many times further below zero than any is above it, and than 1, stands for minus infinity.
 MASKING = 1e3
 GRADIENT = ".gradient"
