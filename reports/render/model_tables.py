@@ -19,6 +19,7 @@ from stepmark.reports.render.run_tables import (
     target,
 )
 from stepmark.reports.text import counted, duration, interval, listed, number, size, times
+from stepmark.suite.measure.parity import closeness
 from stepmark.suite.records.results import Check, LayerRow
 
 LONGEST_TABLE = 40
@@ -173,9 +174,9 @@ def layers(workload: Workload) -> tuple[pd.DataFrame, pd.DataFrame]:
     for group in workload.groups:
         checks = (check for cell in group.cells for check in cell.parity.checks)
         for place, found in grouped(checks, lambda c: f"layer {c.layer}" if c.layer else c.quantity).items():
-            worst = max(found, key=lambda check: (not check.passed, _share(check)))
+            worst = max(found, key=lambda check: (not check.passed, closeness(check)))
             rows.setdefault(place, {"Layer": worst.layer or place})[group.label] = _checked(worst)
-            shares[place] = max(shares.get(place, 0), _share(worst) if worst.passed else inf)
+            shares[place] = max(shares.get(place, 0), closeness(worst) if worst.passed else inf)
     if len(rows) <= LONGEST_TABLE:
         return table([]), table(rows.values())
     chosen = sorted((place for place in rows if place in shares), key=lambda place: -shares[place])
@@ -186,10 +187,6 @@ def layers(workload: Workload) -> tuple[pd.DataFrame, pd.DataFrame]:
 def _is_named_by_type(layer: LayerRow) -> bool:
     """As "blocks.0.add#2" is."""
     return layer.position.rpartition(".")[2].partition("#")[0] == layer.type
-
-
-def _share(check: Check) -> float:
-    return inf if check.error is None else check.error / (check.rounding or 1)
 
 
 def _checked(worst: Check) -> TableEntry:
