@@ -131,6 +131,7 @@ class CallTree:
             own, end = {layer.name for layer in inside}, position[inside[-1].name]
             read = (each for layer in inside for each in layer.operands if isinstance(each, str))
             inputs = list(dict.fromkeys(name for name in read if name not in own)) if path else [INPUT]
+            inputs.sort(key=lambda name: types[name] != "float")
             outputs = [layer.name for layer in inside if last_use.get(layer.name, 0) > end]
             made = self._calls[path, counts[path]][mode] = Call(
                 path, counts[path], steps, inputs, outputs, types

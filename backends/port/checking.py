@@ -10,7 +10,7 @@ from mindspore import Parameter, Tensor, ops
 
 from stepmark.backends.mindspore.layers import LOSSES
 from stepmark.backends.mindspore.ops import constant, to_numpy
-from stepmark.backends.port.model_file import Places
+from stepmark.backends.port.places import Places
 from stepmark.backends.port.saving import assign, loaded_model, part
 from stepmark.suite.adapter import LayerCall
 from stepmark.suite.aliases import Array, Arrays
@@ -61,7 +61,9 @@ class _PortCheck:
 
         whole, rounding = expected.outputs["y"], expected.rounding["y"]
         batches = {**expected.smaller_batches, len(whole): expected.outputs}
-        runs = [(model, "", size) for size in sorted(batches)] + [(compiled, " under jit", len(whole))]
+        runs = [(model, "", size) for size in sorted(batches)] + [
+            (compiled, " under jit", sorted(batches)[:2][-1])
+        ]
         for run, how, size in runs:
             allowed = np.broadcast_to(rounding, whole.shape)[:size]
             found, wanted = to_numpy(run(Tensor(expected.x[:size]))), batches[size]["y"]

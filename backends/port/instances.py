@@ -12,7 +12,8 @@ from mindspore import nn
 
 from stepmark.backends.port import copied_functions
 from stepmark.backends.port.call_tree import Call, CallTree, Method, is_within, owner
-from stepmark.backends.port.native_layers import dropout_layer
+from stepmark.backends.port.native_layers import native_layer
+from stepmark.backends.port.native_lstm import lstm_layer, unpacking
 from stepmark.backends.port.op_spelling import constant_code, expression
 from stepmark.backends.port.text.identifiers import Place, Scope, reach
 from stepmark.backends.port.text.marked_settings import setting, size
@@ -46,10 +47,12 @@ class Instance:
         self.path, self.children, self._tree, self._values = path, children, tree, values
         self.submodule = tree.network.submodules[path]
         self.native = tree.natives.get(path)
+        if self.submodule.torch_class == "LSTM" and path:
+            self.native = lstm_layer(self.submodule.settings, tree.methods(path))
         self.keys: dict[str, str | int] = {}  # how each child is reached
         self.weights: dict[Place, Weight] = dict(self.native.weights) if self.native else {}
         self.tables: dict[Place, Array] = {}
-        self.dropouts: dict[CapturedLayer | Call, Place] = {}  # the layer for each functional one
+        self.functional: dict[CapturedLayer | Call, Place] = {}  # ops that get a layer of their own
         self.attributes: dict[str, str] = {}  # the code of those that are no children
         self.scope = Scope(cell_attributes())
         self._kept: dict[object, str] = {}
@@ -62,7 +65,7 @@ class Instance:
             self.keys = {name: int(name) for name in children}
         else:
             self.keys = {name: self.scope.take(name) for name in children}
-        self.methods = [] if self.form == "sequence" else list(map(self._method, tree.methods(path)))
+        self.methods = list(map(self._method, tree.methods(path))) if self.form == "class" else []
 
     def item_names(self) -> list[str]:
         """With the numbered items that compute nothing, so that the others keep their numbers."""
@@ -161,6 +164,8 @@ class Instance:
 
     def _statement(self, step: CapturedLayer | Call, read: Callable[[Operand], str]) -> Statement:
         """Without its targets."""
+        if isinstance(step, Call) and (found := self._find(step.path)) and found[1].native:
+            return Statement([], f"{reach(found[0])}({read(step.inputs[0])})", "", True, unpacking(step))
         if isinstance(step, Call):
             place, method = self._reach(step.path), self._tree.method(step).name
             arguments = ", ".join(map(read, step.inputs))
@@ -169,9 +174,8 @@ class Instance:
         elif step.calls:
             place = self._reach(step.calls[0][0])
             code = f"{reach(place)}({read(step.operands[0])})"
-        elif step.type == "dropout":
-            place = (self._keep("dropout", dropout_layer(step).code, step),)
-            self.dropouts[step] = place
+        elif step.type in ("dropout", "max_pool", "avg_pool") and (native := native_layer(step, "")):
+            place = self.functional[step] = (self._keep(step.type, native.code, step),)
             code = f"{reach(place)}({read(step.operands[0])})"
         else:
             code = expression(step, read, lambda name, code: f"self.{self._keep(name, code)}")

@@ -1,7 +1,6 @@
 """The whole of model.py: the cells, and the Model that ties, freezes and scales around them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from stepmark.backends.port.call_tree import Call, CallTree
 from stepmark.backends.port.cell_classes import CellClasses
 from stepmark.backends.port.instances import Instance, instance_tree
 from stepmark.backends.port.op_spelling import constant_code
+from stepmark.backends.port.places import Places
 from stepmark.backends.port.text.identifiers import Place, reach
 from stepmark.backends.port.text.marked_settings import with_values
 from stepmark.backends.port.text.source_layout import INDENT, laid_out
@@ -31,15 +31,6 @@ _SETTLE_NUMPY = '''def settle_numpy():
         one = ms.Tensor([1.0], ms.float32)
         (one * one).asnumpy()'''
 _COPIED = "# What MindSpore lacks, or computes otherwise than PyTorch."
-
-
-@dataclass(frozen=True)
-class Places:
-    """Where things are in a Model."""
-
-    weights: dict[str, Place]  # by their names in the module
-    tables: dict[Place, Array]  # the constants that the checkpoint holds
-    layers: dict[str, Place]  # the mindspore.nn layer, for each op of training mode that has one
 
 
 def _freezing(root: Instance) -> list[str]:
@@ -106,14 +97,16 @@ class ModelFile:
         self.places.weights.update({weight.name: places[0] for weight, places in self._holders.items()})
 
         def visit(call: Call) -> None:
+            place, instance = by_path[call.path]
             for step, written in zip(call.steps, tree.method(call).call.steps, strict=True):
                 if isinstance(step, Call):
                     visit(step)
                 elif step.calls:
                     self.places.layers[step.name] = by_path[step.calls[0][0]][0]
-                elif step.type == "dropout":
-                    place, instance = by_path[call.path]
-                    self.places.layers[step.name] = place + instance.dropouts[written]
+                elif written in instance.functional:
+                    self.places.layers[step.name] = place + instance.functional[written]
+                elif step.type == "dropout":  # between the layers of an nn.LSTM
+                    self.places.layers[step.name] = (*place, "dropout_op")
 
         visit(tree.roots[0])
 

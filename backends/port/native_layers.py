@@ -153,7 +153,7 @@ def _activation(name: str) -> Callable[[CapturedLayer], NativeLayer]:
     return lambda _: NativeLayer(f"{marked('activation', name)}()")
 
 
-def dropout_layer(layer: CapturedLayer) -> NativeLayer:
+def _dropout(layer: CapturedLayer) -> NativeLayer:
     return NativeLayer(f"nn.Dropout({_keyword('p', round(layer.p, 12))})")
 
 
@@ -165,7 +165,7 @@ _LAYERS: dict[str, Callable[[CapturedLayer], NativeLayer | None]] = {
     "group_norm": _group_norm,
     "embedding": _embedding,
     **dict.fromkeys(("max_pool", "avg_pool"), _pool),
-    "dropout": dropout_layer,
+    "dropout": _dropout,
     "relu": _activation("nn.ReLU"),
     "silu": _activation("nn.SiLU"),
     "sigmoid": _activation("nn.Sigmoid"),

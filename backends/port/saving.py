@@ -12,7 +12,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn
 
-from stepmark.backends.port.model_file import ModelFile, Places
+from stepmark.backends.port.model_file import ModelFile
+from stepmark.backends.port.places import Places
 from stepmark.backends.port.text.identifiers import Place
 from stepmark.suite.aliases import Array
 from stepmark.suite.spec.problem import Problem

@@ -19,7 +19,6 @@ from stepmark.suite.measure.parity import closeness, failure
 from stepmark.suite.measure.parity_words import capture_reason, describe
 from stepmark.suite.records.results import Check
 from stepmark.suite.spec import Spec
-from stepmark.suite.storage.weights_file import with_weights
 
 # The source comes last, so that there is none without its weights.
 FILES = ("model.ckpt", "model.py")
@@ -55,7 +54,7 @@ def port_with(pool: WorkerPool, spec: Spec, out: Path, weights: Path | None) -> 
     _refuse_to_overwrite(out)
     framework = pool.framework("mindspore")
     started = pool.meanwhile(framework.call, session.start, framework.setup)
-    problem = with_weights(pool.draw(spec, 0), weights) if weights else pool.draw(spec, 0)
+    problem = pool.draw(spec, 0, weights)
     with TemporaryDirectory() as scratch:
         try:
             with Terminal(Console()) as terminal:

@@ -42,8 +42,8 @@ def _wrapped(node: ast.AST, before: str, after: str, indent: str) -> list[str]:
         return [line]
     items: list[ast.AST]
     match node:
-        case ast.Assign(targets=[target], value=value):
-            return _wrapped(value, f"{_text(target).strip('()')} = ", after, indent)
+        case ast.Assign(value=value):
+            return _wrapped(value, f"{_text(node).partition(' = ')[0]} = ", after, indent)
         case ast.Return(value=ast.expr() as value):
             return _wrapped(value, "return ", after, indent)
         case ast.Expr(value=value):

@@ -25,6 +25,7 @@ class Statement:
     code: str
     hint: str  # a name for what it computes; "" if there is no telling one
     stands_alone: bool = False
+    pattern: str = ""  # of its targets, where they are no flat tuple
 
 
 def _reads(code: str) -> list[int]:
@@ -82,7 +83,8 @@ def _named(
             names[target] = alive[target] = scope.take(
                 next((wish for wish in wishes if wish not in scope.taken), wishes[-1])
             )
-        targets = ", ".join(names[target] for target in statement.targets)
+        made = [names[target] for target in statement.targets]
+        targets = statement.pattern.format(*made) or ", ".join(made)
         lines.append(f"{targets} = {code}" if targets else code)
     return lines
 
