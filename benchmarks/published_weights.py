@@ -81,7 +81,7 @@ def main() -> None:
         same = (np.argsort(-original)[..., :TOP] == np.argsort(-port)[..., :TOP]).all(-1)
         print(
             f"{name}: the same top {TOP}, in order, in {same.sum()} of {same.size} predictions; "
-            f"logits differ by at most {np.abs(original - port).max():.1e}, and reach {np.abs(original).max():.0f}"
+            f"logits differ by at most {np.abs(original - port).max():.1e} in {np.abs(original).max():.0f}"
         )
 
 

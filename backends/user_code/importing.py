@@ -61,7 +61,7 @@ def working_in(folder: str) -> Iterator[None]:
 
 
 def own_modules(package: str = "") -> dict[str, Path]:
-    """The modules that are loaded from the user's folders or belong to `package`, other than installed ones."""
+    """The loaded modules of the user's folders or of `package`, other than installed ones."""
     installed = (*_OURS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
     def is_own(top: str, file: str) -> bool:

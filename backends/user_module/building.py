@@ -81,6 +81,7 @@ def _load(module: nn.Module, path: Path) -> None:
     faults = {
         "lacks": [key for key, t in own.items() if id(t) not in loaded and t.is_floating_point()],
         "has keys that the module has not:": [key for key in given if key not in own],
+        "has NaN in": [key for key, t in given.items() if t.isnan().any()],
         "has other shapes for": [
             f"{key} ({list(t.shape)}, not {list(own[key].shape)})"
             for key, t in given.items()
