@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepmark.backends.pytorch import export_rules, graphs, ops
+from stepmark.backends.pytorch import graphs, onnx_spellings, ops
 from stepmark.backends.pytorch.compiled import Compiled
 from stepmark.backends.pytorch.eager import Eager
 from stepmark.suite.adapter import Adapter, Setup
@@ -95,7 +95,7 @@ class PyTorch:
         return evaluate
 
     def export(self, program: Program, weights: Arrays, x: Array, path: Path) -> dict[str, str]:
-        function = render(program, export_rules.target())
+        function = render(program, onnx_spellings.target())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(
