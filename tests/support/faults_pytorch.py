@@ -44,6 +44,10 @@ def summed_loss(setup):
     return patch.dict(layers.LOSSES, mse=lambda: nn.MSELoss(reduction="sum"))
 
 
+def summed_cross_entropy(setup):
+    return patch.dict(layers.LOSSES, cross_entropy=lambda: nn.CrossEntropyLoss(reduction="sum"))
+
+
 def coupled_decay(setup):
     return patch.dict(eager.OPTIMIZERS, adamw=eager.OPTIMIZERS["adam"])
 
