@@ -1,8 +1,8 @@
 """PyTorch's ops where MindSpore has none, or one that differs in value or in gradient.
 
-Ports copy this source, so it uses MindSpore, NumPy and the standard library alone. What depends only on shapes
-and settings is a cached `constexpr`, which jit calls once instead of compiling it.
-A first axis of -1 keeps the batch size out of an exported file.
+Ports copy this source, so it uses MindSpore, NumPy and the standard library alone. What depends only on
+shapes and settings is a cached `constexpr`, which jit calls instead of compiling it. A first axis of -1 keeps
+the batch size out of an exported file.
 """
 
 from collections.abc import Callable
@@ -66,7 +66,14 @@ def gelu(x: Tensor) -> Tensor:
 
 def hardtanh(x: Tensor, low: float, high: float) -> Tensor:
     """MindSpore's own has a gradient at the bounds."""
-    return ops.masked_fill(ops.masked_fill(x, x <= low, float(low)), x >= high, float(high))
+    inside = ops.logical_and(ops.greater(x, low), ops.less(x, high))
+    return ops.select(inside, x, ops.stop_gradient(ops.clamp(x, low, high)))
+
+
+def power(x: Tensor, exponent: Tensor) -> Tensor:
+    """The native gradient of 0 ** 0 is NaN."""
+    both_zero = ops.logical_and(ops.equal(x, 0.0), ops.equal(exponent, 0.0))
+    return ops.pow(x + ops.cast(both_zero, ms.float32), exponent)
 
 
 def precise_near_zero(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -107,7 +114,7 @@ def expand(x: Tensor, like: Tensor | None, shape: Sizes, multiple: int) -> Tenso
     """A -1 in `shape` stands for `multiple` times the first axis of `like`."""
     if like is not None:
         axis = shape.index(-1)
-        shape = shape[:axis] + (like.shape[0] * multiple,) + shape[axis + 1 :]
+        shape = (*shape[:axis], like.shape[0] * multiple, *shape[axis + 1 :])
     return ops.broadcast_to(x, shape)
 
 
@@ -216,15 +223,15 @@ def spread_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings
     rank, none = len(stride), ((0, 0),)
     margins = none * 2
     for i in range(rank):
-        before, size, after = (-1,) + x.shape[1 : i + 2], x.shape[i + 2], x.shape[i + 3 :]
-        x = ops.reshape(x, before + (size, 1) + after)
+        before, size, after = (-1, *x.shape[1 : i + 2]), x.shape[i + 2], x.shape[i + 3 :]
+        x = ops.reshape(x, (*before, size, 1, *after))
         x = pad(x, none * (i + 3) + ((0, stride[i] - 1),) + none * len(after))
-        x = ops.reshape(x, before + (size * stride[i],) + after)
+        x = ops.reshape(x, (*before, size * stride[i], *after))
         reach = dilation[i] * (weight.shape[i + 2] - 1) - padding[i]
         margins += ((reach, reach + extra[i] - stride[i] + 1),)
     by_group = ops.reshape(weight, (groups, weight.shape[0] // groups, weight.shape[1], -1))
     flipped = ops.reverse(ops.transpose(by_group, (0, 2, 1, 3)), [3])
-    flipped = ops.reshape(flipped, (-1, weight.shape[0] // groups) + weight.shape[2:])
+    flipped = ops.reshape(flipped, (-1, weight.shape[0] // groups, *weight.shape[2:]))
     return convolution(pad(x, margins), flipped, bias, (1,) * rank, (0,) * rank, dilation, groups)
 
 
@@ -276,12 +283,13 @@ def max_pool(
 ) -> Tensor:
     """The pools have no dilation, and no padding that counts as PyTorch's does."""
     margins, places = _windows(x.shape[2:], kernel, stride, padding, dilation, ceil_mode)
-    x = pad(x, margins, -np.inf)
-    if max(dilation) == 1:
-        return pool("MaxPool", x, kernel, stride)
-    for i in range(len(kernel)):
-        x = ops.gather(x, places[i], i + 2)
-    return pool("MaxPool", x, kernel, kernel)
+    # The kernel turns -inf into the lowest float32. Halving first and doubling after turns it back.
+    x = pad(x * 0.5, margins, -np.inf)
+    if max(dilation) > 1:
+        stride = kernel
+        for i in range(len(kernel)):
+            x = ops.gather(x, places[i], i + 2)
+    return pool("MaxPool", x, kernel, stride) * 2.0
 
 
 @ops.constexpr
@@ -315,17 +323,11 @@ def avg_pool(
 
 def resample(x: Tensor, *matrices: Tensor) -> Tensor:
     """Multiplies each axis after the channels by its [out, in] matrix."""
-    last_to_front = (0, 1, x.ndim - 1) + tuple(range(2, x.ndim - 1))
+    last_to_front = (0, 1, x.ndim - 1, *range(2, x.ndim - 1))
     for matrix in matrices[::-1]:
         y = primitive("MatMul", False, True)(ops.reshape(x, (-1, x.shape[-1])), matrix)
-        x = ops.transpose(ops.reshape(y, (-1,) + x.shape[1:-1] + matrix.shape[:1]), last_to_front)
+        x = ops.transpose(ops.reshape(y, (-1, *x.shape[1:-1], *matrix.shape[:1])), last_to_front)
     return x
-
-
-def adaptive_avg_pool(size: Sizes, x: Tensor, *matrices: Tensor) -> Tensor:
-    if max(size) == 1:
-        return primitive("ReduceMean", True)(x, tuple(range(2, x.ndim)))
-    return resample(x, *matrices)
 
 
 def batch_norm(
@@ -336,7 +338,7 @@ def batch_norm(
     if x.ndim <= 4:
         return normalise(x, weight, bias, mean, variance)[0]
     return ops.reshape(
-        normalise(ops.reshape(x, x.shape[:3] + (-1,)), weight, bias, mean, variance)[0], x.shape
+        normalise(ops.reshape(x, (*x.shape[:3], -1)), weight, bias, mean, variance)[0], x.shape
     )
 
 
@@ -358,12 +360,13 @@ def standardise(x: Tensor, last_axes: int, eps: float) -> Tensor:
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return standardise(x, weight.ndim, eps) * weight + bias
+    first_axis = x.ndim - weight.ndim
+    return primitive("LayerNorm", first_axis, first_axis, eps)(x, weight, bias)[0]
 
 
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
     rows = ops.reshape(x, (-1, x.size // x.shape[0] // groups))
-    y = ops.reshape(standardise(rows, 1, eps), (-1,) + x.shape[1:])
+    y = ops.reshape(standardise(rows, 1, eps), (-1, *x.shape[1:]))
     if weight is not None:
         y = y * by_channel(weight, x)
     return y if bias is None else y + by_channel(bias, x)

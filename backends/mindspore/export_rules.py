@@ -20,7 +20,7 @@ def rows(x: Tensor) -> Tensor:
 
 def reshape(x: Tensor, shape: Sizes) -> Tensor:
     """The extra axis keeps the compiler from dropping a reshape that changes nothing at this batch size."""
-    return ops.squeeze(ops.reshape(x, (1,) + shape), 0)
+    return ops.squeeze(ops.reshape(x, (1, *shape)), 0)
 
 
 def invert(a: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
     """The exporter mixes up the sides where the axes are padded differently."""
     stride, padding, dilation, groups = settings
     if min(padding) != max(padding) or len(padding) == 1:
-        x = pad(x, ((0, 0), (0, 0)) + tuple([(size, size) for size in padding]))
+        x = pad(x, ((0, 0), (0, 0), *tuple([(size, size) for size in padding])))
         padding = (0,) * len(padding)
     return equivalents.convolution(x, weight, bias, stride, padding, dilation, groups)
 
@@ -106,11 +106,11 @@ def avg_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, *flags: bo
     """There is no pool for three axes, so the last two go first."""
     if len(kernel) < 3:
         return equivalents.avg_pool(x, kernel, stride, padding, *flags)
-    planes = ops.reshape(x, (-1, 1) + x.shape[3:])
+    planes = ops.reshape(x, (-1, 1, *x.shape[3:]))
     planes = equivalents.avg_pool(planes, kernel[1:], stride[1:], padding[1:], *flags)
-    y = ops.reshape(planes, (-1,) + x.shape[1:3] + (planes.shape[2] * planes.shape[3],))
+    y = ops.reshape(planes, (-1, *x.shape[1:3], planes.shape[2] * planes.shape[3]))
     y = equivalents.avg_pool(y, (kernel[0], 1), (stride[0], 1), (padding[0], 0), *flags)
-    return ops.reshape(y, (-1,) + y.shape[1:3] + planes.shape[2:])
+    return ops.reshape(y, (-1, *y.shape[1:3], *planes.shape[2:]))
 
 
 def lstm(reverse: bool, x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor | None) -> Tensor:
@@ -145,6 +145,7 @@ EXPORT_RULES: dict[str, Rule] = {
     "sinh": "(ops.exp({0}) - ops.exp(-{0})) * half",
     "cosh": "(ops.exp({0}) + ops.exp(-{0})) * half",
     "div": ops.RealDiv,
+    "pow": ops.Pow,
     "erf": "erf({0})",
     "gelu": "{0} * (erf({0} * root_half) * half + half)",
     "atan": "ops.atan2({0}, one)",
@@ -162,6 +163,7 @@ EXPORT_RULES: dict[str, Rule] = {
     "copy": "{0}",
     "argmax": "ops.cast(primitive('Argmax', {a[0]})(ops.cast({0}, ms.float64)), ms.int64)",
     **{name: f"{name}({{0}}, {{a[0]}})" for name in ("cumsum", "log_softmax", "reshape")},
+    "layer_norm": "standardise({0}, len({a[0]}), {a[1]}) * {1} + {2}",
     "take": "ops.gather({all}, {a[0]})",
     "embedding": "embedding({all})",
     "dense": "ops.reshape(dense(rows({0}), {1}, {2}), {a[0]})",

@@ -59,6 +59,16 @@ def padded(pool: Op, padding: Size2d, in_shape: Shape, fill: float) -> Op:
     return padded_pool
 
 
+def _max_pool2d(kernel: Size2d, stride: Size2d, padding: Size2d, in_shape: Shape) -> Op:
+    # A spec's layers never make -inf, so they are spared what `equivalents.max_pool` does about it.
+    pool, margins = ops.MaxPool(kernel, stride), ((0, 0), (0, 0), *((size, size) for size in padding))
+
+    def max_pool2d(x: Tensor) -> Tensor:
+        return pool(equivalents.pad(x, margins, -np.inf))
+
+    return max_pool2d
+
+
 def native_dropout(p: float, seed: int, layer: int) -> Op:
     return ops.Dropout(1.0 - p, seed, layer + 1)
 
@@ -112,13 +122,13 @@ RULES: dict[str, Rule] = {
     "normal_cdf": "erf({0} * root_half) * half + half",
     "leaky_relu": leaky_relu,
     "elu": elu,
-    "pow": ops.Pow,
+    "pow": "power({all})",
     "step": "ops.cast(ops.greater({0}, zero), ms.float32)",
     "linear": "add_bias(matmul({0}, {1}), {2})",
     "matmul": "matmul({0}, {1})",
     "conv2d": "convolution({0}, {1}, {2}, {a[2]}, {a[3]}, {a[4]}, {a[5]})",
     "conv2d_no_bias": "convolution({0}, {1}, None, {a[2]}, {a[3]}, {a[4]}, {a[5]})",
-    "max_pool2d": "max_pool({0}, {a[0]}, {a[1]}, {a[2]}, (1, 1))",
+    "max_pool2d": _max_pool2d,
     "avg_pool2d": "avg_pool({0}, {a[0]}, {a[1]}, {a[2]})",
     "global_avg_pool2d": "mean_kept({0}, (2, 3))",
     "flatten": "{0}.reshape((-1, {a[0]}))",
@@ -170,8 +180,7 @@ RULES: dict[str, Rule] = {
         name: f"{name}({{all}}, {{a[0]}}, {{a[1]}}, {{a[2]}}, {{a[3]}}, {{a[4]}})"
         for name in ("transposed_convolution", "max_pool", "avg_pool")
     },
-    "adaptive_avg_pool": "adaptive_avg_pool({a[0]}, {all})",
-    "interpolate": "resample({all})",
+    **dict.fromkeys(("adaptive_avg_pool", "interpolate"), "resample({all})"),
     "group_norm": "group_norm({all}, {a[0]}, {a[1]})",
     "lstm": "lstm({a[0]}, {all})",
     "gru": GRU,

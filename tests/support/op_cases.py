@@ -1,6 +1,7 @@
 """Seeded cases of the ops that captured modules use. Needs NumPy alone."""
 
 from dataclasses import dataclass, replace
+from itertools import permutations
 from math import inf, prod
 
 import numpy as np
@@ -10,6 +11,7 @@ from stepmark.suite.programs import Program
 
 # In a shape, -k stands for k times the batch size, as in a captured layer.
 B = -1
+LOWEST = np.finfo(np.float32).min
 TIES = [0, 0, 1, -1, 3, -3, 6, 0.5, 2]
 FAR = [-200, -90, -30, -10, -5, 5, 10, 30, 90, 200, 1e-3, -1e-6, 1e-12]
 
@@ -126,6 +128,8 @@ def elementwise(rng):
     yield case("pow", floats(B, 9, of=TIES), 2.0)
     yield case("pow", floats(B, 9, of=TIES), 3.0)
     yield case("pow", floats(B, 9, of=[0.5, 2, 3]), floats(9))
+    yield case("pow", floats(B, 9, of=TIES), 0.0)
+    yield case("pow", floats(B, 30, of=[0, 2]), floats(30, of=[0, 1, 2]))
     yield case("pow", 2.0, floats(B, 9))
     for op in ("add", "sub", "mul", "div"):
         yield case(op, floats(B, 1, 3, 1, 2, 2), floats(2, 1, 4, 1, 2, of=[0.5, -2, 3]))
@@ -147,9 +151,9 @@ def logic(rng):
     yield case("where", truths(B, 4), 0.0, -inf)
     yield case("where", truths(B, 4), ints(B, 4), Constant(np.array(7)))
     yield case("where", truths(B, 4), truths(B, 4), truths(4))
-    for kind in ("float", "int", "bool"):
-        for x in (floats(B, 9, of=[0, 0.4, -1.7, 2.5]), ints(B, 9), truths(B, 9)):
-            yield case("cast", x, attrs=(kind,))
+    kinds = {"float": floats(B, 9, of=[0, 0.4, -1.7, 2.5]), "int": ints(B, 9), "bool": truths(B, 9)}
+    for before, after in permutations(kinds, 2):
+        yield case("cast", kinds[before], attrs=(after,))
 
 
 def reductions(rng):
@@ -188,6 +192,11 @@ def layouts(rng):
     # At the batch size of an export, this one seems to change nothing.
     yield case("reshape", floats(3, B, 4), attrs=((-1, 3, 4),))
     yield case("reshape", floats(1, 1), attrs=((),))
+    for _ in range(8):
+        shape = (B, *_sizes(rng, int(rng.integers(1, 6)), 1, 4))
+        axis = int(rng.integers(1, len(shape)))
+        start, stop = sorted(rng.choice(shape[axis] + 1, 2, replace=False).tolist())
+        yield case("slice", floats(*shape), attrs=(axis, start, stop, int(rng.integers(1, 3))))
     yield case("concat", floats(B, 2), attrs=(1,))
     yield case("pad", floats(B, 2, 2, 2, 2, 3), attrs=(((0, 0), (1, 0), (0, 1), (2, 0), (0, 0), (1, 2)), 0.0))
     yield case("pad", floats(3, B), attrs=(((2, -1), (0, 0)), -inf))
@@ -297,6 +306,7 @@ def pools(rng):
             yield case("adaptive_avg_pool", floats(B, 2, *shape), *matrices, attrs=(size,))
         matrices = [Constant(np.eye(length).repeat(2, 0)) for length in shape]
         yield case("interpolate", floats(B, 2, *shape), *matrices, attrs=(None, 2.0, "nearest", None, False))
+    yield case("max_pool", floats(B, 2, 9, of=[-inf, -inf, LOWEST, 1]), attrs=((2,), (2,), (0,), (1,), False))
     yield case("max_pool", floats(B, 2, 300), attrs=((300,), (300,), (0,), (1,), False))
     yield case("avg_pool", floats(B, 2, 300), attrs=((300,), (300,), (0,), False, True))
 
