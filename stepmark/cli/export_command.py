@@ -14,7 +14,6 @@ from stepmark.runs.pool import WorkerPool
 from stepmark.runs.progress import Terminal
 from stepmark.settings.options import Options
 from stepmark.suite.errors import ExitCode, InputError, Unsupported, worst
-from stepmark.suite.loading.sampling import draw
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.problem import Problem
 from stepmark.suite.storage.weights_file import with_weights
@@ -42,8 +41,9 @@ def export(
     formulas = exporting.output_formulas(spec, outputs) if outputs else None
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise InputError(f"--out {out}: should be a file whose name ends in .onnx")
-    problem = draw(spec, 0)
-    trained, code = (with_weights(problem, weights), ExitCode.OK) if weights else _trained(problem, options)
+    with WorkerPool(options) as pool:
+        problem = pool.draw(spec, 0, weights)
+    trained, code = (problem, ExitCode.OK) if weights else _trained(problem, options)
     if trained is None:
         return code
     with WorkerPool(options) as pool:
