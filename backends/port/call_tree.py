@@ -58,6 +58,8 @@ def _nested(layer: CapturedLayer, network: CapturedNetwork) -> CapturedLayer:
     for call in layer.calls:
         if is_within(call[0], kept[-1][0] if kept else ""):
             kept += (call,)
+    if layer.type == "expand" and kept and network.submodules[kept[-1][0]].torch_class == "Embedding":
+        kept = kept[:-1]  # the caller's constant indices get their batch axis where they are first used
     if layer.type == "dense" and len(owners := {owner(weight.name) for weight in layer.weights}) == 1:
         # Attention reads the weights of its last Linear layer without calling it.
         (path,), caller = owners, kept[-1][0] if kept else ""

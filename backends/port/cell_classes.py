@@ -22,6 +22,12 @@ _METHODS = "§"
 _ACTIVATIONS = ("ReLU6", "Hardswish", "Mish")
 
 
+def _is_activation(instance: Instance) -> bool:
+    if instance.native:
+        return instance.native.code.startswith("«activation")
+    return instance.submodule.torch_class in _ACTIVATIONS and bool(instance.path)
+
+
 @dataclass
 class _Variant:
     number: int
@@ -37,7 +43,10 @@ class _Variant:
     def traits(self) -> list[str]:
         instance = self.instances[0]
         if instance.form == "sequence":
-            return [child.submodule.class_name for child in instance.children.values()]
+            return [
+                "activation" if _is_activation(child) else child.submodule.class_name
+                for child in instance.children.values()
+            ]
         return [*instance.children, *instance.attributes]
 
 
@@ -74,7 +83,7 @@ class CellClasses:
             made = {instance.keys[key]: self._making(child) for key, child in instance.children.items()}
             lines = [f"self.{key} = {code}" for key, code in [*made.items(), *instance.attributes.items()]]
         source = "\n".join(lines) + _METHODS + "\n\n".join(map("\n".join, instance.methods))
-        is_activation = instance.submodule.torch_class in _ACTIVATIONS and instance.path
+        is_activation = _is_activation(instance)
         source = with_values(source) if is_activation else source
         key = (name, _MAKING.sub(r"⟦\1⟧", without_values(source)))
         variant = self._variants.setdefault(key, _Variant(len(self._variants)))
@@ -90,10 +99,8 @@ class CellClasses:
         top = self._all[-1]
         for variant in sorted(self._all, key=lambda each: (each is not top, len(each.traits))):
             plain = plainest.setdefault(variant.class_name, variant)
-            extra = next((trait for trait in variant.traits if trait not in plain.traits), None)
-            wish = variant.class_name + (
-                f"With{camel_case(extra)}" if extra and extra.replace("_", "").isalpha() else ""
-            )
+            extra = next((trait for trait in variant.traits if trait not in plain.traits), "")
+            wish = variant.class_name + (f"With{camel_case(extra)}" if extra[:1].isalpha() else "")
             names[variant.number] = scope.take(f"{wish}Cell" if wish in global_names() else wish)
         return [names[variant.number] for variant in self._all]
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -69,7 +70,7 @@ class _PortCheck:
             found, wanted = to_numpy(run(Tensor(expected.x[:size]))), batches[size]["y"]
             if found.shape == wanted.shape:  # equal infinities agree
                 found, wanted = distance(found, wanted), np.zeros(wanted.shape)
-            where = f"evaluation mode{how}, the output for {size} rows"
+            where = f"evaluation mode{how}, the output at batch size {size}"
             exact = parity.Expected({"y": wanted}, {"y": allowed})
             yield parity.measured("prediction", None, where, found, exact, "y")
 
@@ -138,9 +139,11 @@ class _PortCheck:
         classifies, criterion = spec.loss == "cross_entropy", LOSSES[spec.loss]()
         target = Tensor(rows.y.astype(np.int32).ravel() if classifies else rows.y)
 
+        top_class: Any = type(model).__base__
+
         def forward() -> tuple[Tensor, Tensor]:
             # The reference's rows are scaled already, so Model's own scaling is passed over.
-            y = scores = super(type(model), model).construct(Tensor(rows.x))
+            y = scores = top_class.construct(model, Tensor(rows.x))
             if classifies:
                 scores = ops.movedim(y, spec.class_axis, -1).reshape((-1, y.shape[spec.class_axis]))
             return criterion(scores, target), y

@@ -12,8 +12,8 @@ from mindspore import nn
 
 from stepmark.backends.port import copied_functions
 from stepmark.backends.port.call_tree import Call, CallTree, Method, is_within, owner
-from stepmark.backends.port.native_layers import native_layer
-from stepmark.backends.port.native_lstm import lstm_layer, unpacking
+from stepmark.backends.port.native_layers import NativeLayer, native_layer
+from stepmark.backends.port.native_lstm import lstm_layer, sequence_input, unpacking
 from stepmark.backends.port.op_spelling import constant_code, expression
 from stepmark.backends.port.text.identifiers import Place, Scope, reach
 from stepmark.backends.port.text.marked_settings import setting, size
@@ -46,9 +46,7 @@ class Instance:
     def __init__(self, path: str, children: dict[str, Instance], tree: CallTree, values: Arrays) -> None:
         self.path, self.children, self._tree, self._values = path, children, tree, values
         self.submodule = tree.network.submodules[path]
-        self.native = tree.natives.get(path)
-        if self.submodule.torch_class == "LSTM" and path:
-            self.native = lstm_layer(self.submodule.settings, tree.methods(path))
+        self.native = tree.natives.get(path) or self._layer_of_several_ops()
         self.keys: dict[str, str | int] = {}  # how each child is reached
         self.weights: dict[Place, Weight] = dict(self.native.weights) if self.native else {}
         self.tables: dict[Place, Array] = {}
@@ -56,10 +54,11 @@ class Instance:
         self.attributes: dict[str, str] = {}  # the code of those that are no children
         self.scope = Scope(cell_attributes())
         self._kept: dict[object, str] = {}
+        self._is_numbered = set(children) <= set(map(str, range(4 * len(children) + 4)))
         self.form = self._form()
         if self.form == "sequence":
             self.keys = {name: index for index, name in enumerate(self.item_names()) if name in children}
-            if not all(map(str.isdecimal, children)):
+            if not self._is_numbered:
                 self.keys = {name: self.scope.take(name) for name in children}
         elif self.form == "list":
             self.keys = {name: int(name) for name in children}
@@ -67,9 +66,20 @@ class Instance:
             self.keys = {name: self.scope.take(name) for name in children}
         self.methods = list(map(self._method, tree.methods(path))) if self.form == "class" else []
 
+    def _layer_of_several_ops(self) -> NativeLayer | None:
+        methods = self._tree.methods(self.path) if self.path else []
+        if self.submodule.torch_class == "LSTM":
+            return lstm_layer(self.submodule.settings, methods)
+        # In place, dropout is captured as a product with a mask.
+        if self.submodule.torch_class == "Dropout" and all(method.only_trains for method in methods):
+            steps = [step for method in methods for step in method.call.steps]
+            draws = [step for step in steps if isinstance(step, CapturedLayer) and step.type == "dropout"]
+            return native_layer(draws[0], "Dropout") if draws and len(draws) == len(methods) else None
+        return None
+
     def item_names(self) -> list[str]:
         """With the numbered items that compute nothing, so that the others keep their numbers."""
-        if all(map(str.isdecimal, self.children)):
+        if self._is_numbered:
             return [str(number) for number in range(max(map(int, self.children)) + 1)]
         return list(self.children)
 
@@ -78,7 +88,7 @@ class Instance:
         if self.native:
             return "layer"
         if not methods:
-            return "list" if all(map(str.isdecimal, self.children)) else "class"
+            return "list" if self._is_numbered else "class"
         chained = (
             self.submodule.torch_class == "Sequential" and len(methods) == 1 and self._chains(methods[0])
         )
@@ -165,7 +175,88 @@ class Instance:
     def _statement(self, step: CapturedLayer | Call, read: Callable[[Operand], str]) -> Statement:
         """Without its targets."""
         if isinstance(step, Call) and (found := self._find(step.path)) and found[1].native:
-            return Statement([], f"{reach(found[0])}({read(step.inputs[0])})", "", True, unpacking(step))
+            if found[1].submodule.torch_class != "LSTM":
+                return Statement([], f"{reach(found[0])}({read(step.inputs[0])})", "")
+            return Statement([], f"{reach(found[0])}({read(sequence_input(step))})", "", True, unpacking(step))
+        if isinstance(step, Call):
+                if step.inputs != latest or step.joins_inputs or self._tree.method(step).name != "construct":
+                    return False
+                latest, path = step.outputs, step.path
+            elif step.calls and list(step.operands[:1]) == latest:
+                latest, path = [step.name], step.calls[0][0]
+            else:
+                return False
+            if len(latest) != 1:
+                return False
+            called.append(path)
+        names = [name for name in self.item_names() if name in self.children]
+        in_order = called == [self.children[name].path for name in names] and len(call.inputs) == 1
+        in_both_modes = not method.evaluation and (
+            not method.only_trains or self._tree.is_idle_in_evaluation(call)
+        )
+        return in_order and in_both_modes and call.outputs == latest
+
+    def descendants(self) -> Iterator[tuple[Place, Instance]]:
+        """Itself too."""
+        yield (), self
+        for name, child in self.children.items():
+            for place, instance in child.descendants():
+                yield (self.keys[name], *place), instance
+
+    def _find(self, path: str) -> tuple[Place, Instance] | None:
+        place: Place = ()
+        instance = self
+        for name in path.removeprefix(self.path).lstrip(".").split("."):
+            if name not in instance.children:
+                return None
+            place, instance = (*place, instance.keys[name]), instance.children[name]
+        return place, instance
+
+    def _reach(self, path: str) -> Place:
+        found = self._find(path)
+        assert found, path
+        return found[0]
+
+    def _keep(self, name: str, code: str, identity: object = None) -> str:
+        key = code if identity is None else identity
+        if key not in self._kept:
+            self._kept[key] = self.scope.take(name)
+            self.attributes[self._kept[key]] = code
+        return self._kept[key]
+
+    def _weight(self, weight: Weight) -> str:
+        path, name = owner(weight.name), weight.name.removeprefix("self.")
+        if is_within(path, self.path) and (found := self._find(path)):
+            for place, held in found[1].weights.items():
+                if held == weight:
+                    return reach((*found[0], *place))
+        own = is_within(name, self.path)
+        wish = name.removeprefix(self.path).lstrip(".") if own else name.rpartition(".")[2]
+        values = self._values[weight.name]
+        start = "zeros" if not values.any() else "ones" if (values == 1).all() else "normal"
+        axes = _AXIS_NAMES.get(len(weight.shape)) or ["size"] * len(weight.shape)
+        shape = "".join(f"{size(*axis)}, " for axis in zip(axes, weight.shape, strict=True))
+        tensor = f"initializer({setting('init', start)}, ({shape}))"
+        attribute = self._keep(
+            wish, f"ms.Parameter({tensor}{'' if weight.trained else ', requires_grad=False'})", weight
+        )
+        self.weights[attribute,] = weight
+        return f"self.{attribute}"
+
+    def _constant(self, values: Array) -> str:
+        code, stored = constant_code(values)
+        identity = (values.shape, values.dtype, values.tobytes())
+        name = "mask" if (values < -1e30).any() else _TABLE_NAMES[values.dtype.kind]
+        attribute = self._keep(name, code, identity)
+        if stored:
+            self.tables[attribute,] = values.astype(np.float32) if values.dtype.kind == "f" else values
+        return f"self.{attribute}"
+
+    def _statement(self, step: CapturedLayer | Call, read: Callable[[Operand], str]) -> Statement:
+        """Without its targets."""
+        if isinstance(step, Call) and (found := self._find(step.path)) and found[1].native:
+            pattern = unpacking(step) if found[1].submodule.torch_class == "LSTM" else ""
+            return Statement([], f"{reach(found[0])}({read(step.inputs[0])})", "", bool(pattern), pattern)
         if isinstance(step, Call):
             place, method = self._reach(step.path), self._tree.method(step).name
             arguments = ", ".join(map(read, step.inputs))

@@ -35,7 +35,7 @@ _COPIED = "# What MindSpore lacks, or computes otherwise than PyTorch."
 
 def _freezing(root: Instance) -> list[str]:
     """For mindspore.nn's layers, whose constructors can't. A cell with no trained weight takes one loop."""
-    lines, covered = [], []
+    lines, covered = [], list[Place]()
     for place, instance in root.descendants():
         if any(place[: len(outer)] == outer for outer in covered):
             continue
@@ -105,8 +105,9 @@ class ModelFile:
                     self.places.layers[step.name] = by_path[step.calls[0][0]][0]
                 elif written in instance.functional:
                     self.places.layers[step.name] = place + instance.functional[written]
-                elif step.type == "dropout":  # between the layers of an nn.LSTM
-                    self.places.layers[step.name] = (*place, "dropout_op")
+                elif step.type == "dropout":
+                    is_inner = instance.submodule.torch_class == "LSTM"
+                    self.places.layers[step.name] = (*place, "dropout_op") if is_inner else place
 
         visit(tree.roots[0])
 

@@ -43,27 +43,38 @@ def unpacking(call: Call) -> str:
     return f"{sequence}, _" if hidden == cell else f"{sequence}, ({hidden}, {cell})"
 
 
-def _is_whole(call: Call, count: int) -> bool:
-    """It runs all of the LSTM, on more than one time, from states of zero."""
+def sequence_input(call: Call) -> Operand:
+    """Any other input only gives the batch size."""
+    layers = _layers(call)
+    return _origin(next(each for each in layers.values() if each.type == "lstm").operands[0], layers)[0]
+
+
+def _is_whole(call: Call, count: int, batch_first: bool) -> bool:
+    """It runs all of the LSTM and nothing else, on more than one time, from states of zero."""
     layers = _layers(call)
     runs = [layer for layer in layers.values() if layer.type == "lstm"]
     if len(runs) != count or len(layers) != len(call.steps) or runs[0].shape[0] <= 2:
         return False
     states = [_origin(state, layers)[0] for run in runs for state in run.operands[1:3]]
-    roles = {_role(name, layers) for name in call.outputs} - {None}
+    roles = {_role(name, layers): layers[name] for name in call.outputs}
+    # The capture may have merged the caller's own rearranging into the LSTM's.
+    turns = [layer.attrs for layer in layers.values() if layer.type == "permute"]
     return (
-        [_origin(runs[0].operands[0], layers)[0]] == call.inputs
+        sequence_input(call) in call.inputs
+        and turns == [((1, 0, 2),)] * (batch_first * (1 + ("sequence" in roles)))
         and all(isinstance(state, Constant) and not state.values.any() for state in states)
         and all(isinstance(each, Weight | None) for run in runs for each in run.operands[3:])
         and all(owner(weight.name) == call.path for run in runs for weight in run.weights)
-        and len(roles) == len(call.outputs)
-        and all(len(layers[name].shape) == 3 for name in call.outputs)
+        and len(roles.keys() - {None}) == len(call.outputs)
+        and all(len(layer.shape) == 3 for layer in roles.values())
+        and all(layer.shape[0] == count for role, layer in roles.items() if role != "sequence")
     )
 
 
 def lstm_layer(settings: Mapping[str, Any], methods: Sequence[Method]) -> NativeLayer | None:
     count = settings["num_layers"] * (1 + settings["bidirectional"])
-    if not methods or any(m.evaluation or m.only_trains or not _is_whole(m.call, count) for m in methods):
+    whole = [_is_whole(method.call, count, settings["batch_first"]) for method in methods]
+    if not (methods and all(whole)) or any(method.evaluation or method.only_trains for method in methods):
         return None
     runs = [layer for layer in _layers(methods[0].call).values() if layer.type == "lstm"]
     weights: dict[Place, Weight] = {

@@ -122,13 +122,15 @@ def _numpy_code(values: Array) -> str | None:
         if np.array_equal(flat, np.where(np.tri(side), lower, upper).ravel()):
             return f"np.where(np.tri({size('size', side)}), {literal(lower)}, {literal(upper)}){reshaped}"
     if values.size <= _LONGEST_LITERAL:
-        return f"np.array({setting('values', flat.tolist())}){reshaped}"
+        return f"np.array({setting('values', values.tolist())})"
     return None
 
 
 def constant_code(values: Array, float_type: str = "ms.float32") -> tuple[str, bool]:
     """Code that makes the constant, and whether the checkpoint has to fill it."""
     data_type = (_TYPES | {"f": float_type})[values.dtype.kind]
+    if data_type == "ms.float32" and values.size <= _LONGEST_LITERAL:
+        values = values.astype(np.float32).astype(str).astype(float)  # no more digits than count
     if code := _numpy_code(values) if values.size else f"np.zeros({values.shape})":
         return f"ms.Tensor({code}, {data_type})", False
     return (

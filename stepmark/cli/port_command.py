@@ -1,9 +1,11 @@
 """stepmark port"""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 from rich.console import Console
 
 from stepmark.backends import session, worker_only
@@ -15,10 +17,12 @@ from stepmark.runs.progress import Terminal, teller
 from stepmark.settings.options import Options
 from stepmark.suite.errors import ExitCode, InputError, Unsupported
 from stepmark.suite.files import replacing
+from stepmark.suite.measure.exports import Expectation
 from stepmark.suite.measure.parity import closeness, failure
 from stepmark.suite.measure.parity_words import capture_reason, describe
 from stepmark.suite.records.results import Check
 from stepmark.suite.spec import Spec
+from stepmark.suite.spec.problem import Problem
 
 # The source comes last, so that there is none without its weights.
 FILES = ("model.ckpt", "model.py")
@@ -32,6 +36,16 @@ def _refuse_to_overwrite(out: Path) -> None:
             f"--out {out}: already holds {' and '.join(found)}, which may have been changed; "
             "choose another folder, or remove that first"
         )
+
+
+def _evaluation(pool: WorkerPool, problem: Problem) -> Expectation:
+    """Where the module can't take one row, a larger batch's first stands in. That is wrong if rows mix."""
+    expected = exporting.module_expectation(pool, problem, None)
+    y, smaller = expected.outputs["y"], dict(expected.smaller_batches)
+    mixes_rows = any(not np.allclose(outputs["y"], y[:size]) for size, outputs in smaller.items())
+    if mixes_rows and np.array_equal(smaller[1]["y"], y[:1]):
+        del smaller[1]
+    return replace(expected, smaller_batches=smaller)
 
 
 def _show(out: Path, spec: Spec, checks: list[Check], sizes: list[int]) -> None:
@@ -63,7 +77,7 @@ def port_with(pool: WorkerPool, spec: Spec, out: Path, weights: Path | None) -> 
                 places = framework.call(worker_only.port_saving.write, exporting.without_data(problem), draft)
                 judge = Judge(pool, problem, teller(terminal, f"{spec.name}: computing the reference"))
                 if reference := judge.layered:
-                    expected = exporting.module_expectation(pool, problem, None)
+                    expected = _evaluation(pool, problem)
                     teller(terminal, spec.name)("checking the port")
                     checks = framework.call(
                         worker_only.port_checking.check, problem, draft, places, reference, expected

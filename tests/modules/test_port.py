@@ -47,6 +47,7 @@ class Model(nn.Module):
         self.add_module("x = 1; import os #", nn.Linear(20, 20))
         self.construct = nn.ModuleList(nn.Sequential(nn.Linear(20, 20), nn.Tanh()) for _ in range(3))
         self.fold, self.pair, self.compile_and_run = Fold(), Pair(), nn.Linear(20, 2)
+        self.drop = nn.Dropout(0.05, inplace=True)
         self.register_buffer("order", torch.randperm(20))
 
     def forward(self, x):
@@ -54,7 +55,7 @@ class Model(nn.Module):
         for layer in self.construct:
             x = layer(x)
         product, difference = self.pair(x, self.fold(x)[:, self.order])
-        return self.fold(self.compile_and_run(product + difference))
+        return self.fold(self.compile_and_run(self.drop(product + difference)))
 """
 ALONE = """
 import sys
@@ -139,6 +140,7 @@ def test_a_port_with_awkward_names_and_scaling_runs_and_trains_alone(pool, tmp_p
     source = (out / "model.py").read_text()
     assert "import os" not in source
     assert "self.cells_ = nn.Dense(3, 20)" in source
+    assert "self.drop = nn.Dropout(p=0.05)" in source
     assert "for _ in range(3)" in source
     assert "for layer in self.construct_:" in source
     classes = [node.name for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]

@@ -65,8 +65,8 @@ def _wrapped(node: ast.AST, before: str, after: str, indent: str) -> list[str]:
             opening, items, closing = "(", [*elements], ")"
         case _:
             return [line]
-    inner = [f"{deeper}{', '.join(map(_text, items))},"]
-    if len(inner[0]) > WIDTH or isinstance(node, ast.List):
+    inner = [f"{deeper}{', '.join(map(_text, items))}"]
+    if len(inner[0]) > WIDTH or isinstance(node, ast.List) or len(items) == 1:
         inner = [each for item in items for each in _wrapped(item, "", ",", deeper)]
     return [f"{indent}{before}{opening}", *inner, f"{indent}{closing}{after}"]
 

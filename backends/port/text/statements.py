@@ -11,6 +11,8 @@ from stepmark.backends.port.text.source_layout import INDENT
 
 _VALUE = re.compile(r"⟨(\d+)⟩")
 _ITEM_CALL = re.compile(r"(\w+) = (self[\w.\[\]]*)\[(\d+)\](\(.*\))")
+_PLAIN_NAME = re.compile(r"(x|out)\d*")
+_ALWAYS_TELLING = ("query", "key", "value")
 _LONGEST_NESTING, _MOST_CALLS = 64, 3
 
 
@@ -78,7 +80,11 @@ def _named(
             if kinds[target] != "x":
                 wishes = [*own, kinds[target]]
             else:
-                wishes = ["x", *own] if own else []
+                # A name such as `query` would mislead once other values have gone into it.
+                own = [
+                    name for name in own if _PLAIN_NAME.fullmatch(name) or len(_reads(statement.code)) == 1
+                ]
+                wishes = ["x", *own] if own and statement.hint not in _ALWAYS_TELLING else []
                 wishes += [statement.hint] if statement.hint else ["x", "out"]
             names[target] = alive[target] = scope.take(
                 next((wish for wish in wishes if wish not in scope.taken), wishes[-1])
