@@ -177,86 +177,8 @@ class Instance:
         if isinstance(step, Call) and (found := self._find(step.path)) and found[1].native:
             if found[1].submodule.torch_class != "LSTM":
                 return Statement([], f"{reach(found[0])}({read(step.inputs[0])})", "")
-            return Statement([], f"{reach(found[0])}({read(sequence_input(step))})", "", True, unpacking(step))
-        if isinstance(step, Call):
-                if step.inputs != latest or step.joins_inputs or self._tree.method(step).name != "construct":
-                    return False
-                latest, path = step.outputs, step.path
-            elif step.calls and list(step.operands[:1]) == latest:
-                latest, path = [step.name], step.calls[0][0]
-            else:
-                return False
-            if len(latest) != 1:
-                return False
-            called.append(path)
-        names = [name for name in self.item_names() if name in self.children]
-        in_order = called == [self.children[name].path for name in names] and len(call.inputs) == 1
-        in_both_modes = not method.evaluation and (
-            not method.only_trains or self._tree.is_idle_in_evaluation(call)
-        )
-        return in_order and in_both_modes and call.outputs == latest
-
-    def descendants(self) -> Iterator[tuple[Place, Instance]]:
-        """Itself too."""
-        yield (), self
-        for name, child in self.children.items():
-            for place, instance in child.descendants():
-                yield (self.keys[name], *place), instance
-
-    def _find(self, path: str) -> tuple[Place, Instance] | None:
-        place: Place = ()
-        instance = self
-        for name in path.removeprefix(self.path).lstrip(".").split("."):
-            if name not in instance.children:
-                return None
-            place, instance = (*place, instance.keys[name]), instance.children[name]
-        return place, instance
-
-    def _reach(self, path: str) -> Place:
-        found = self._find(path)
-        assert found, path
-        return found[0]
-
-    def _keep(self, name: str, code: str, identity: object = None) -> str:
-        key = code if identity is None else identity
-        if key not in self._kept:
-            self._kept[key] = self.scope.take(name)
-            self.attributes[self._kept[key]] = code
-        return self._kept[key]
-
-    def _weight(self, weight: Weight) -> str:
-        path, name = owner(weight.name), weight.name.removeprefix("self.")
-        if is_within(path, self.path) and (found := self._find(path)):
-            for place, held in found[1].weights.items():
-                if held == weight:
-                    return reach((*found[0], *place))
-        own = is_within(name, self.path)
-        wish = name.removeprefix(self.path).lstrip(".") if own else name.rpartition(".")[2]
-        values = self._values[weight.name]
-        start = "zeros" if not values.any() else "ones" if (values == 1).all() else "normal"
-        axes = _AXIS_NAMES.get(len(weight.shape)) or ["size"] * len(weight.shape)
-        shape = "".join(f"{size(*axis)}, " for axis in zip(axes, weight.shape, strict=True))
-        tensor = f"initializer({setting('init', start)}, ({shape}))"
-        attribute = self._keep(
-            wish, f"ms.Parameter({tensor}{'' if weight.trained else ', requires_grad=False'})", weight
-        )
-        self.weights[attribute,] = weight
-        return f"self.{attribute}"
-
-    def _constant(self, values: Array) -> str:
-        code, stored = constant_code(values)
-        identity = (values.shape, values.dtype, values.tobytes())
-        name = "mask" if (values < -1e30).any() else _TABLE_NAMES[values.dtype.kind]
-        attribute = self._keep(name, code, identity)
-        if stored:
-            self.tables[attribute,] = values.astype(np.float32) if values.dtype.kind == "f" else values
-        return f"self.{attribute}"
-
-    def _statement(self, step: CapturedLayer | Call, read: Callable[[Operand], str]) -> Statement:
-        """Without its targets."""
-        if isinstance(step, Call) and (found := self._find(step.path)) and found[1].native:
-            pattern = unpacking(step) if found[1].submodule.torch_class == "LSTM" else ""
-            return Statement([], f"{reach(found[0])}({read(step.inputs[0])})", "", bool(pattern), pattern)
+            code = f"{reach(found[0])}({read(sequence_input(step))})"
+            return Statement([], code, "", True, unpacking(step))
         if isinstance(step, Call):
             place, method = self._reach(step.path), self._tree.method(step).name
             arguments = ", ".join(map(read, step.inputs))
