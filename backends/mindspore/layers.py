@@ -6,7 +6,7 @@ from typing import Any
 from mindspore import Parameter, Tensor, nn
 from mindspore import ops as native
 
-from stepmark.backends.mindspore import ops
+from stepmark.backends.mindspore import equivalents, ops
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.layers import Layer
 
@@ -42,7 +42,8 @@ def _conv2d(layer: Layer) -> nn.Cell:
 
 def _pool(kind: Any, layer: Layer, fill: float) -> nn.Cell:
     pool = kind(layer.kernel, layer.stride)
-    return pool if layer.padding == (0, 0) else Apply(ops.padded(pool, layer.padding, layer.in_shape, fill))
+    margins = ((0, 0), (0, 0), *((size, size) for size in layer.padding))
+    return pool if layer.padding == (0, 0) else Apply(lambda x: pool(equivalents.pad(x, margins, fill)))
 
 
 def _batch_norm(layer: Layer) -> nn.Cell:

@@ -117,6 +117,9 @@ class LayerSweep:
                 call = self._call(case := replace(case, wanted=()))
                 exact = {name: value.load() for name, value in case.expected.items()}
             else:
+                if is_kinked(layer) and not self._passes.problem.spec.module and layer.kind.is_activation:
+                    # At exactly 0, a framework's own layer may take either slope.
+                    upstream = upstream * (case.given[input_names(layer)[0]].load() != 0)
                 call = self._call(case := replace(case, upstream=self._folder.store(upstream)))
                 exact = self._exact(call)
             for name in set(input_names(layer)).intersection(case.wanted):

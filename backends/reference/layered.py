@@ -130,6 +130,8 @@ class _LayeredBuilder:
             # A statistic that the captured layers leave alone must be left alone by the module.
             unchanged = [name for name in passes.changed(found) if name not in whole.values]
             expected = whole.values | {name: self._folder.store(passes.state[name]) for name in unchanged}
+            for name, sharp in whole.sharp.items():
+                expected[name + GRADIENT] = replace(expected[name + GRADIENT], allowed=np.full(2, sharp))
             mode = "training mode" if whole.training else "evaluation mode"
             for check in held(found, expected, self._network, mode):
                 checks.append(replace(check, where=f"{check.where.removeprefix(f'{mode}, ')} in {mode}"))
@@ -154,7 +156,7 @@ class _LayeredBuilder:
         emit("layer by layer")
         sweep = LayerSweep(self._passes, self._folder)
         layers = sweep.cases(True, stages[0][0].rows) + sweep.cases(False, rows)
-        cases = [StageCase(full.case(), short and short.case()) for full, short in stages]
+        cases = [StageCase(full.case(), short.case() if short else None) for full, short in stages]
         return LayeredReference(self._folder.path, capture, layers, cases, rows, prediction.case().expected)
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from stepmark.backends.process.calls import P, R, Remote
 from stepmark.backends.session import Session
-from stepmark.suite.aliases import Arrays
-from stepmark.suite.measure import checked_steps, parity, parity_words
+from stepmark.suite.aliases import Array, Arrays
+from stepmark.suite.measure import parity, parity_words
+from stepmark.suite.measure.checked_steps import UpdateChoice, sampled_updates
 from stepmark.suite.measure.layer_cases import GRADIENT, BatchCase, LayeredReference, owners, weight_words
 from stepmark.suite.measure.layer_examiner import LayerExaminer
 from stepmark.suite.measure.parity import Expected, Update, failure
@@ -17,9 +18,10 @@ from stepmark.suite.measure.parity_words import describe
 from stepmark.suite.records.results import Check
 from stepmark.suite.spec.optimizers import Stage
 from stepmark.suite.spec.problem import Problem, generator
-from stepmark.suite.training.schedules import Schedule
 
 LISTED_CHECKS = 20
+# Adam's first update hardly depends on a gradient's size, so eps shows even if that is known this loosely.
+SHRUNK_SLACK = 0.05
 # `expect_weights` of backends/reference/optimizer.py, in the reference's worker
 ExpectWeights = Callable[[Stage, int, Arrays, Arrays, Arrays, int], Expected]
 
@@ -30,6 +32,10 @@ def shortlist(checks: list[Check]) -> list[Check]:
     worst = {check.quantity: check for check in reversed(ranked)}
     kept = {id(check) for check in (*worst.values(), *ranked[:LISTED_CHECKS])}
     return [check for check in checks if id(check) in kept or not check.passed]
+
+
+def _size(gradient: Array) -> float:
+    return float(np.abs(gradient).max(initial=0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +62,7 @@ class LayeredCellCheck:
         self._problem, self._spec, self._reference = problem, problem.spec, reference
         self._session, self._expect_weights, self._tell = session, expect_weights, tell
         self._owners = owners(self._spec.network)
+        self._agreed = ""  # what a hint can say of single layers
         self.checks: list[Check] = []
 
     def _examine(
@@ -70,7 +77,7 @@ class LayeredCellCheck:
         return next(iter(failed), None)
 
     def _reason(self, checks: list[Check], hint: str) -> str | None:
-        return (failed := self._failure(checks)) and f"{describe(failed)}; {hint}"
+        return f"{describe(failed)}; {hint}" if (failed := self._failure(checks)) else None
 
     def reason(self) -> str | None:
         if failed := self._failure([check for check in self._reference.capture if not check.passed]):
@@ -84,7 +91,7 @@ class LayeredCellCheck:
         self._tell("layer by layer")
         checks = self._examine(LayerExaminer.layers, self._reference.layers)
         self.checks += checks
-        self._agreed = "each layer agrees alone, so look at " if checks else "look at "
+        self._agreed = "each layer agrees alone, so " if checks else ""
         if not (first := failure(checks)):
             return None
         modes = (self._spec.network.in_mode(training) for training in (False, True))
@@ -102,10 +109,13 @@ class LayeredCellCheck:
             checks, gradients = self._examine(LayerExaminer.whole_model, number, batch, when)
             if failed := self._failure(checks):
                 suspect = "the loss and the forward pass" if failed.layer is None else "the backward pass"
-                return f"{describe(failed)}; {self._agreed}{suspect} as a whole"
-            if not stage.searches_line and (
-                reason := self._updates(number, self._own_pass(batch, gradients))
-            ):
+                return f"{describe(failed)}; {self._agreed}look at {suspect} as a whole"
+            if stage.searches_line:
+                continue
+            own, short = self._own_pass(batch, gradients), batch is case.short
+            if reason := self._updates(number, own, sampled_updates(self._problem, number, short)):
+                return reason
+            if stage.kind.adaptive and not short and (reason := self._update_that_shows_eps(number, own)):
                 return reason
         if stage.searches_line:
             return None
@@ -129,7 +139,7 @@ class LayeredCellCheck:
         stage, random = self._spec.stages[number], generator(self._problem.seed, "slots", step)
         before = dict(own.weights)
         for name, gradient in own.gradients.items():
-            size = np.abs(gradient).max(initial=0) / 4 if step else 0
+            size = _size(gradient) / 4 if step else 0
             for slot in stage.slots:
                 drawn = size * random.normal(size=gradient.shape)
                 before[f"{name}.{slot}"] = (
@@ -139,34 +149,11 @@ class LayeredCellCheck:
         after = self._expect_weights(at_rate, step, before, own.gradients, own.slack, idle)
         return Update(number, step, own.batch.rows, before, after, note, rate, idle)
 
-    def _chosen(self, number: int, short: bool) -> list[tuple[int, str, float | None, int]]:
-        """Each update's step, note, rate and idle updates."""
-        spec, stage = self._spec, self._spec.stages[number]
-        step = Schedule(self._problem, number).full_batches if short else stage.steps - 1
-        chosen: list[tuple[int, str, float | None, int]] = [(step, "a short batch", None, 0)]
-        if not short:
-            first = range(
-                min(checked_steps.FEWEST_UPDATES if checked_steps.is_small(spec) else 2, stage.steps)
-            )
-            chosen = [
-                (each, "", None, 0) for each in (*first, *checked_steps.later_steps(spec, stage, len(first)))
-            ]
-        if not stage.slots:
-            chosen.append((step, "at a magnified rate", checked_steps.MAGNIFYING_RATE, 0))
-        if short:
-            return chosen
-        if stage.schedule != "constant":
-            chosen.append((step, "at the first rate", stage.lr, 0))
-        # An update at a rate of 0 still writes the buffers, on which such a module's gradient may depend.
-        inside = () if spec.network.of_type("store") else checked_steps.steps_inside_call(spec, stage)
-        return chosen + [(each, "inside a call of several", stage.lr, each) for each in inside]
-
     def _step_checks(self, update: Update, own: _OwnPass) -> tuple[list[Check], Arrays]:
         checks, found = self._examine(LayerExaminer.step, update, own.batch)
         # What is neither trained nor a statistic that layers change must stay exactly as it is.
-        still = [
-            name for name in self._owners if name not in own.gradients and name not in own.batch.expected
-        ]
+        changed = self._reference.stages[update.stage].full.expected
+        still = [name for name in self._owners if name not in own.gradients and name not in changed]
         values = update.after.values | {name: update.before[name] for name in still}
         expected = Expected(values, dict.fromkeys(still, np.zeros(())) | update.after.rounding)
         for name in values:
@@ -181,8 +168,34 @@ class LayeredCellCheck:
             )
         return checks, found
 
-    def _updates(self, number: int, own: _OwnPass) -> str | None:
-        chosen, agreed = self._chosen(number, own.batch is not self._reference.stages[number].full), -1
+    def _update_that_shows_eps(self, number: int, own: _OwnPass) -> str | None:
+        """Beside large gradients eps is lost in rounding, so they are shrunk."""
+        stage, first = self._spec.stages[number], self._update(number, own, 0)
+        other = self._expect_weights(
+            replace(stage, eps=4 * stage.eps), 0, first.before, own.gradients, own.slack, 0
+        )
+        if failure(parity.compare(other.values, first.after, "")):
+            return None
+        size = max(_size(next(iter(own.gradients.values()))), stage.eps, 1e-37)
+        self._examine(
+            LayerExaminer.shrink_last_layer, float(np.clip(100 * stage.eps / size, parity.ROUNDOFF, 1))
+        )
+        batch = replace(own.batch, expected={})
+        _, gradients = self._examine(LayerExaminer.whole_model, number, batch, "")
+        slack = {
+            name: np.array(
+                _size(each) * (SHRUNK_SLACK + own.slack[name] / max(_size(own.gradients[name]), 1e-37))
+            )
+            for name, each in gradients.items()
+        }
+        shrunk = replace(self._own_pass(own.batch, gradients), batch=batch, slack=slack)
+        finite = all(map(np.isfinite, slack.values()))
+        reason = self._updates(number, shrunk, [UpdateChoice(0, "gradients shrunk to near eps")] * finite)
+        self._examine(LayerExaminer.shrink_last_layer, 1)
+        return reason
+
+    def _updates(self, number: int, own: _OwnPass, chosen: list[UpdateChoice]) -> str | None:
+        agreed = -1
         for index, choice in enumerate(chosen):
             self._tell(f"update {index + 1} of {len(chosen)}")
             update = self._update(number, own, *choice)
@@ -223,6 +236,8 @@ class LayeredCellCheck:
     def _rest(self) -> str | None:
         self._tell("evaluation mode")
         evaluation = self._examine(LayerExaminer.evaluation, self._reference)
-        return self._reason(evaluation, f"{self._agreed}the network in evaluation mode") or self._reason(
+        return self._reason(
+            evaluation, f"{self._agreed}look at the network in evaluation mode"
+        ) or self._reason(
             self._examine(LayerExaminer.native_dropout, self._reference), parity_words.DROPOUT_HINT
         )

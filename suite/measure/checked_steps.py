@@ -1,7 +1,11 @@
-"""The steps of a stage at which parity checks an update, beyond its first few."""
+"""The steps of a stage at which parity checks an update."""
+
+from typing import NamedTuple
 
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.optimizers import Stage
+from stepmark.suite.spec.problem import Problem
+from stepmark.suite.training.schedules import Schedule
 
 # Four updates show eps, bias correction, momentum and decay. Models that are cheap to check get more.
 FEWEST_UPDATES = 4
@@ -28,3 +32,28 @@ def later_steps(spec: Spec, stage: Stage, start: int) -> list[int]:
 def steps_inside_call(spec: Spec, stage: Stage) -> range:
     """Those that are checked after others at a rate of 0, in one call with them."""
     return range(1, min(LONGEST_CALL if is_small(spec) else 2, stage.steps))
+
+
+class UpdateChoice(NamedTuple):
+    """These fields of a `parity.Update`."""
+
+    step: int
+    note: str = ""
+    rate: float | None = None
+    idle: int = 0
+
+
+def sampled_updates(problem: Problem, number: int, short: bool) -> list[UpdateChoice]:
+    """For parity layer by layer, on a full batch or the short one. Drawn slots stand in for earlier steps."""
+    spec, stage = problem.spec, problem.spec.stages[number]
+    step = Schedule(problem, number).full_batches if short else stage.steps - 1
+    magnified = [] if stage.slots else [UpdateChoice(step, "at a magnified rate", MAGNIFYING_RATE)]
+    if short:
+        return [UpdateChoice(step, "a short batch"), *magnified]
+    first = range(min(2, stage.steps))
+    chosen = [*map(UpdateChoice, (*first, *later_steps(spec, stage, len(first)))), *magnified]
+    if stage.schedule != "constant":
+        chosen.append(UpdateChoice(step, "at the first rate", stage.lr))
+    # An update at a rate of 0 still writes the buffers, on which such a module's gradient may depend.
+    inside = () if spec.network.of_type("store") else steps_inside_call(spec, stage)
+    return chosen + [UpdateChoice(each, "inside a call of several", stage.lr, each) for each in inside]

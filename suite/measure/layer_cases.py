@@ -108,7 +108,8 @@ class LayerCase:
         given |= {name: value.load() for name, value in self.given.items()}
         if layer.type == "dropout" and self.training:
             given |= {f"{layer.name}.mask": masks[layer.name], "native_dropout": np.zeros((), np.float32)}
-        return LayerCall(layer, self.training, given, self.upstream and self.upstream.load(), self.wanted)
+        upstream = self.upstream.load() if self.upstream else None
+        return LayerCall(layer, self.training, given, upstream, self.wanted)
 
 
 @dataclass(frozen=True, eq=False)

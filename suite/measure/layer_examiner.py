@@ -25,6 +25,7 @@ from stepmark.suite.training.stepping import fresh_state
 
 DROPOUT_VALUES = 2048
 MOST_DRAWS = 64
+FEWEST_REPEATS = 8  # losses that masks hardly sway may also round to one number by chance
 # Draws count as frozen where they would all be the same by chance once in e to this power.
 FROZEN_SURPRISE = 60
 # Where kernels add in an order of their own choosing, two runs may tip a tie differently.
@@ -36,7 +37,8 @@ class LayerExaminer:
 
     def __init__(self, problem: Problem, adapter: Adapter) -> None:
         self._problem, self._adapter, self._network = problem, adapter, problem.spec.network
-        self._state, self._masks = checked_state(problem), parity.dropout_masks(problem)
+        self._state = self._unshrunk = checked_state(problem)
+        self._masks = parity.dropout_masks(problem)
 
     def _enter(self, stage: int, step: int = 0, slots: Arrays | None = None) -> None:
         spec = self._problem.spec
@@ -47,10 +49,18 @@ class LayerExaminer:
     def step_rounds_as_gradient(self) -> bool:
         return getattr(self._adapter, "step_rounds_as_gradient", False)
 
+    def shrink_last_layer(self, factor: float) -> None:
+        """That shrinks every gradient before it. A factor of 1 undoes it."""
+        last = next(layer for layer in self._network.layers[::-1] if layer.parameters)
+        shrunk = {name: np.asarray(self._unshrunk[name] * np.float32(factor)) for name in last.parameters}
+        self._state = self._unshrunk | shrunk
+
     def layers(self, cases: list[LayerCase]) -> list[Check]:
         """None of them, for an adapter that can't compute a layer alone."""
+        if not (compute := getattr(self._adapter, "layer", None)):
+            return []
         checks = []
-        for case in cases if (compute := getattr(self._adapter, "layer", None)) else ():
+        for case in cases:
             call = case.call(self._network, self._state, self._masks)
             when = "layer by layer" if case.training else "layer by layer in evaluation mode"
             checks += held(compute(call), case.expected, self._network, when, call.layer)
@@ -155,9 +165,11 @@ class LayerExaminer:
         self._enter(0)
         self._adapter.set_masks(None)
         first, under_given_masks = self._loss(batch.rows), batch.expected["loss"]
-        if abs(first - under_given_masks.load()) <= MOST_DRAWS * under_given_masks.allowed[0]:
+        if abs(first - under_given_masks.load()) <= under_given_masks.allowed[0]:
             return []
-        frozen = all(self._loss(batch.rows) == first for _ in range(2 + int(FROZEN_SURPRISE / surprise)))
+        frozen = all(
+            self._loss(batch.rows) == first for _ in range(FEWEST_REPEATS + int(FROZEN_SURPRISE / surprise))
+        )
         return [parity.renewal_check(frozen)]
 
     def _loss(self, rows: Array | None) -> float:

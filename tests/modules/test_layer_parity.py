@@ -18,6 +18,7 @@ from stepmark.suite.measure.layer_cases import checked_state, deviation, magnitu
 
 MODULES = Path(__file__).parents[1] / "support" / "parity_modules.py"
 ADAMW = {"optimizer": "adamw", "lr": 1e-3, "batch": 8, "steps": 30}
+WIDE, RELU = {"type": "linear", "out": 1024}, {"type": "relu"}
 
 
 def _module(name, x, *stages, loss="mse", **args):
@@ -48,9 +49,12 @@ MODELS = {
         )
         for fill in ("-inf", "-3.4e38", "-1e4")
     },
+    "steep": _module("Steep", [3]),
     "large spec": {
         "loss": "mse",
-        "model": {"mlp": [2, 1024, 1024, 1], "activation": "relu"},
+        "model": {
+            "layers": [WIDE, {"type": "dropout"}, {"type": "leaky_relu"}, WIDE, RELU, WIDE | {"out": 1}]
+        },
         "data": {"random": {"x": [2], "rows": 16}},
         "train": [ADAMW],
     },
@@ -89,6 +93,7 @@ FAULTS = [
     ("pytorch eager", "resnet", "layers:unscaled_dropout", "drop", "layer drop dropout scaling"),
     ("pytorch eager", "resnet", "planting:ReseededEachStep.plant", None, "mask renewal between steps"),
     ("pytorch eager", "resnet", "layers:OtherEps.plant", ..., f"update 1, .*{OPTIMIZER}"),
+    ("pytorch eager", "steep", "layers:OtherEps.plant", "first", f"shrunk to near eps.*{OPTIMIZER}"),
     ("pytorch eager", "resnet", "layers:OtherMomentum.plant", ..., f"stage 2, update 2, .*{OPTIMIZER}"),
     ("pytorch eager", "resnet", "planting:RateSlightlyHigh.plant", "conv1", "moves 0.1% further"),
     ("pytorch eager", "resnet", "planting:DroppedShortBatch.plant", ..., r"update 3 \(a short batch\)"),

@@ -1,4 +1,4 @@
-"""Modules that try parity itself: ResNet-18's layout at any width, and two that a capture can't follow."""
+"""Modules that try parity itself: ResNet-18's layout at any width, and small ones with a catch each."""
 
 import torch
 from torch import nn
@@ -62,6 +62,17 @@ class Hooked(Reversing):
 
     def forward(self, x):
         return self.head(self.second(self.first(x).tanh()))
+
+
+class Steep(nn.Module):
+    """Its gradients are too large for Adam's eps to matter."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Linear(3, 2), nn.Linear(2, 1)
+
+    def forward(self, x):
+        return self.head(self.first(x)) + 100
 
 
 class MaskedScores(nn.Module):
