@@ -42,23 +42,6 @@ class MeanSquare(nn.Cell):
         return (x * (dout * (2 / x.size)),)
 
 
-def _padding(padding: Size2d) -> Op:
-    return ops.Pad(((0, 0), (0, 0), (padding[0], padding[0]), (padding[1], padding[1])))
-
-
-def padded(pool: Op, padding: Size2d, in_shape: Shape, fill: float) -> Op:
-    """The pools have no padding of their own that counts as PyTorch's does, or that exports."""
-    if padding == (0, 0):
-        return pool
-    pad, margins = _padding(padding), [(size, size) for size in padding]
-    border = constant(np.pad(np.zeros(in_shape[1:]), margins, constant_values=fill)[None, None])
-
-    def padded_pool(x: Tensor) -> Tensor:
-        return pool(pad(x) + border)
-
-    return padded_pool
-
-
 def _max_pool2d(kernel: Size2d, stride: Size2d, padding: Size2d, in_shape: Shape) -> Op:
     # A spec's layers never make -inf, so they are spared what `equivalents.max_pool` does about it.
     pool, margins = ops.MaxPool(kernel, stride), ((0, 0), (0, 0), *((size, size) for size in padding))
