@@ -221,7 +221,7 @@ def spread_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings
     """A transposed convolution as an ordinary one, over an input with zeros between its values."""
     stride, padding, extra, groups, dilation = settings
     rank, none = len(stride), ((0, 0),)
-    margins = none * 2
+    margins: tuple[Sizes, ...] = none * 2
     for i in range(rank):
         before, size, after = (-1, *x.shape[1 : i + 2]), x.shape[i + 2], x.shape[i + 3 :]
         x = ops.reshape(x, (*before, size, 1, *after))
@@ -375,9 +375,9 @@ def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: in
 def lstm(reverse: bool, x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor | None) -> Tensor:
     """Gives the hidden state at each time, and then the last cell state."""
     weight_ih, weight_hh, bias_ih, bias_hh = weights
-    flat = (ops.reshape(weight_ih, (-1, 1, 1)), ops.reshape(weight_hh, (-1, 1, 1)))
+    flat = [ops.reshape(weight_ih, (-1, 1, 1)), ops.reshape(weight_hh, (-1, 1, 1))]
     if bias_ih is not None:
-        flat += (ops.reshape(bias_ih + bias_hh, (-1, 1, 1)),)
+        flat.append(ops.reshape(bias_ih + bias_hh, (-1, 1, 1)))
     kernel = primitive("LSTM", x.shape[2], hidden.shape[1], 1, bias_ih is not None, False, 0.0)
     first = ops.expand_dims(hidden, 0), ops.expand_dims(cell, 0)
     found = kernel(ops.reverse(x, [0]) if reverse else x, first[0], first[1], ops.concat(flat))
