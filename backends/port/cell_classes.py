@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from stepmark.backends.port.instances import Instance, cell_attributes, global_names
-from stepmark.backends.port.text.identifiers import Scope, camel_case
+from stepmark.backends.port.text.identifiers import Namespace, camel_case
 from stepmark.backends.port.text.marked_settings import (
     Argument,
     SharedSource,
@@ -95,7 +95,7 @@ class CellClasses:
 
     def _names(self) -> list[str]:
         """Of a class's variants, the one with the fewest parts has its plain name."""
-        scope, names, plainest = Scope(global_names()), {}, dict[str, _Variant]()
+        scope, names, plainest = Namespace(global_names()), {}, dict[str, _Variant]()
         top = self._all[-1]
         for variant in sorted(self._all, key=lambda each: (each is not top, len(each.traits))):
             plain = plainest.setdefault(variant.class_name, variant)
@@ -115,7 +115,7 @@ class CellClasses:
     def _definition(self, variant: _Variant, names: list[str]) -> str:
         """Its children's classes come before it, so their arguments are known."""
         first = variant.instances[0]
-        scope = Scope({*cell_attributes(), *global_names(), *names}, first.scope.taken)
+        scope = Namespace({*cell_attributes(), *global_names(), *names}, first.scope.taken)
         shared = SharedSource([_MAKING.sub(self._call, source) for source in variant.sources], scope)
         variant.arguments = shared.arguments
         constructor, methods, kept = shared.parts(_METHODS)

@@ -15,7 +15,7 @@ from stepmark.backends.port.call_tree import Call, CallTree, Method, is_within, 
 from stepmark.backends.port.native_layers import NativeLayer, native_layer
 from stepmark.backends.port.native_lstm import lstm_layer, sequence_input, unpacking
 from stepmark.backends.port.op_spelling import constant_code, expression
-from stepmark.backends.port.text.identifiers import Place, Scope, reach
+from stepmark.backends.port.text.identifiers import Namespace, Place, reach
 from stepmark.backends.port.text.marked_settings import setting, size
 from stepmark.backends.port.text.source_layout import INDENT
 from stepmark.backends.port.text.statements import Statement, body, value
@@ -52,7 +52,7 @@ class Instance:
         self.tables: dict[Place, Array] = {}
         self.functional: dict[CapturedLayer | Call, Place] = {}  # ops that get a layer of their own
         self.attributes: dict[str, str] = {}  # the code of those that are no children
-        self.scope = Scope(cell_attributes())
+        self.scope = Namespace(cell_attributes())
         self._kept: dict[object, str] = {}
         self._is_numbered = set(children) <= set(map(str, range(4 * len(children) + 4)))
         self.form = self._form()
@@ -229,7 +229,7 @@ class Instance:
         return body(statements, outputs, dict(enumerate(parameters)), kinds, lengths, global_names())
 
     def _method(self, method: Method) -> list[str]:
-        call, scope = method.call, Scope(global_names())
+        call, scope = method.call, Namespace(global_names())
         wishes = [_USUAL_NAMES[call.types[name]] if self.path else "x" for name in call.inputs]
         parameters = ["features"] if call.joins_inputs else list(map(scope.take, wishes))
         lines = self._body(call, parameters)

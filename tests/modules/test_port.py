@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepmark.backends import worker_only
-from stepmark.backends.port.text.identifiers import Scope
+from stepmark.backends.port.text.identifiers import Namespace
 from stepmark.backends.port.text.source_layout import WIDTH
 from stepmark.cli.port_command import port_with
 from stepmark.runs import exporting
@@ -199,7 +199,7 @@ def test_nothing_is_overwritten_and_a_list_of_layers_is_refused(pool, sample, tm
 
 @given(st.lists(st.text(max_size=6) | st.sampled_from(["class", "cells", "__x", "a", "a2", "1"])))
 def test_any_names_become_distinct_plain_identifiers(wishes):
-    names = list(map(Scope({"cells"}).take, wishes))
+    names = list(map(Namespace({"cells"}).take, wishes))
     assert len(set(names)) == len(names)
     for name in names:
         assert name.isascii() and name.isidentifier() and not name.startswith("__")

@@ -17,7 +17,7 @@ def camel_case(name: str) -> str:
     return "".join(word[:1].upper() + word[1:] for word in name.split("_"))
 
 
-class Scope:
+class Namespace:
     """Hands out each name once. One that is reserved gets _ after it, and one that is taken a number."""
 
     def __init__(self, reserved: Iterable[str], taken: Iterable[str] = ()) -> None:

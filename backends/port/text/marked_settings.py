@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepmark.backends.port.text.identifiers import Scope
+from stepmark.backends.port.text.identifiers import Namespace
 
 # Source is ASCII otherwise, so nothing else looks like a mark.
 _MARK = re.compile(r"«(\w+)\|(\w+)\|([^»]*)»")
@@ -55,7 +55,7 @@ class Argument:
 class SharedSource:
     """The sources of a class's instances, which differ in their settings alone."""
 
-    def __init__(self, sources: Sequence[str], scope: Scope) -> None:
+    def __init__(self, sources: Sequence[str], scope: Namespace) -> None:
         marks = list(zip(*map(_MARK.findall, sources), strict=True))
         self._keys = [(column[0][1], tuple(value for *_, value in column)) for column in marks]
         wishes = [(column[0][0], key) for column, key in zip(marks, self._keys, strict=True)]

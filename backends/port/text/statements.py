@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from stepmark.backends.port.text.identifiers import Scope
+from stepmark.backends.port.text.identifiers import Namespace
 from stepmark.backends.port.text.marked_settings import without_values
 from stepmark.backends.port.text.source_layout import INDENT
 
@@ -75,7 +75,7 @@ def _named(
         for number in spent:
             del alive[number]
         for target in statement.targets:
-            scope = Scope(reserved, alive.values())
+            scope = Namespace(reserved, alive.values())
             own = [names[each] for each in spent if kinds[each] == kinds[target]]
             if kinds[target] != "x":
                 wishes = [*own, kinds[target]]
