@@ -25,6 +25,7 @@ from stepmark.suite.spec.network import INPUT
 FEW_ENTRIES = 64
 # One op strays by a rounding or two, while MindSpore's exp alone is off by 40.
 LAYER_MARGIN = 4 * MARGIN
+SUMS_OF_PRODUCTS = ("linear", "conv2d", "dense", "convolution", "transposed_convolution", "batch_matmul")
 # These are defined by exp(x) - 1 and 1 + exp(x), so however small their output is, it may round as 1 does.
 ROUNDING_AS_ONE = ("elu", "softplus")
 
@@ -46,7 +47,7 @@ def _margin(call: LayerCall, y: Array, result: Array) -> float:
         return LAYER_MARGIN
     # A sum may leave out as little as one axis, as a norm layer's leaves out the channels.
     terms = largest.size / max(1, min((result.size, *largest.shape[1:])))
-    return LAYER_MARGIN + sqrt(terms) / 2
+    return (MARGIN if call.layer.type in SUMS_OF_PRODUCTS else LAYER_MARGIN) + sqrt(terms) / 2
 
 
 class LayerSweep:

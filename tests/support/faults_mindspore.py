@@ -65,15 +65,7 @@ def default_padding(setup):
 
 
 def default_no_bias(setup):
-    def rule(*attrs):
-        conv = RULES["conv2d_no_bias"](*attrs)
-
-        def conv2d(x, weight, bias):
-            return conv(x, weight)
-
-        return conv2d
-
-    return patch.dict(RULES, conv2d=rule)
+    return patch.dict(RULES, conv2d=RULES["conv2d_no_bias"])
 
 
 def exported_uneven_padding(setup):
