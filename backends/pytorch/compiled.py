@@ -15,7 +15,7 @@ from torch import Tensor
 from stepmark.backends.pytorch import graphs, ops
 from stepmark.backends.pytorch.arrays import fill, to_numpy
 from stepmark.backends.pytorch.graphs import Call, Tensors
-from stepmark.backends.pytorch.one_layer import OneLayer
+from stepmark.backends.pytorch.layers import OneLayer
 from stepmark.backends.pytorch.updates import UPDATES
 from stepmark.suite.adapter import LONGEST_PLAN, Plan
 from stepmark.suite.aliases import Array, Arrays

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from stepmark.backends.pytorch.arrays import fill, to_numpy
-from stepmark.backends.pytorch.layers import NetworkModule, criterion
-from stepmark.backends.pytorch.one_layer import OneLayer
+from stepmark.backends.pytorch.layers import NetworkModule, OneLayer, criterion
 from stepmark.backends.user_module.wrapper import UserModule
 from stepmark.suite.adapter import Plan
 from stepmark.suite.aliases import Array, Arrays, Formula

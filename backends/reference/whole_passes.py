@@ -10,8 +10,7 @@ from torch import Tensor
 
 from stepmark.backends.pytorch.arrays import fill
 from stepmark.backends.pytorch.graphs import Tensors
-from stepmark.backends.pytorch.layers import criterion
-from stepmark.backends.pytorch.one_layer import OneLayer
+from stepmark.backends.pytorch.layers import OneLayer, criterion
 from stepmark.backends.reference.kinks import Kinks, is_kinked
 from stepmark.backends.reference.rounding import TIE_MARGIN, rounding_samples
 from stepmark.backends.user_module.wrapper import UserModule
