@@ -31,10 +31,10 @@ random = {{ x = [784], classes = 10 }}
 {TRAIN.format(batch=32)}""",
 }
 PLANTED = [
-    ("pytorch compiled", "faults_layers:first_convolution_gradient"),
-    ("mindspore eager", "faults_layers:first_convolution_gradient"),
-    ("pytorch eager", "faults_layers:first_gradient_in_the_step"),
-    ("mindspore compiled", "faults_layers:first_gradient_in_the_step"),
+    ("pytorch compiled", "planters.layers:first_convolution_gradient"),
+    ("mindspore eager", "planters.layers:first_convolution_gradient"),
+    ("pytorch eager", "planters.layers:first_gradient_in_the_step"),
+    ("mindspore compiled", "planters.layers:first_gradient_in_the_step"),
 ]
 
 

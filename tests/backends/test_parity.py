@@ -41,7 +41,7 @@ def test_the_same_cell_passes_without_the_fault(bench, cell, model):
 
 def test_a_native_optimizer_passes_where_it_is_right(bench):
     """So the faults that hand gradients to MindSpore's optimizers are the optimizers' own."""
-    found = bench.parity("mindspore eager", problem_of("saturated"), "faults_mindspore:Momentum.plant")
+    found = bench.parity("mindspore eager", problem_of("saturated"), "planters.mindspore:Momentum.plant")
     assert (found.status, found.reason) == ("ok", None)
 
 
@@ -106,7 +106,7 @@ def saturating_weights(tmp_path):
 
 
 def test_given_weights_show_a_fault_that_the_first_ones_do_not(bench, saturating_weights):
-    problem, fault = problem_of("normed"), "faults_mindspore:native_tanh"
+    problem, fault = problem_of("normed"), "planters.mindspore:native_tanh"
     assert bench.parity("mindspore compiled", problem, fault).status == "ok"
     found = bench.parity("mindspore compiled", with_weights(problem, saturating_weights), fault)
     assert re.search("layer 3 output: .* this tanh layer", found.reason)
@@ -137,8 +137,8 @@ def test_without_pytorch_the_status_is_unchecked(tmp_path):
 @pytest.mark.parametrize(
     ("model", "planter", "layer"),
     [
-        ("mlp", "faults_mindspore:exported_slope", "layer 4 (leaky_relu)"),
-        ("uneven", "faults_mindspore:exported_uneven_padding", "layer 2 (conv2d)"),
+        ("mlp", "planters.mindspore:exported_slope", "layer 4 (leaky_relu)"),
+        ("uneven", "planters.mindspore:exported_uneven_padding", "layer 2 (conv2d)"),
     ],
 )
 def test_a_wrong_onnx_file_names_its_first_wrong_layer(bench, tmp_path, model, planter, layer):

@@ -17,7 +17,7 @@ PARITY = ("parity", "line.toml", "--backend", "toy", "--device", "cpu", "--mode"
 @pytest.fixture
 def break_reference(monkeypatch):
     def plant(fault):
-        monkeypatch.setattr(worker_only, "trajectory", worker_only.NamesIn("faults_reference"))
+        monkeypatch.setattr(worker_only, "trajectory", worker_only.NamesIn("planters.reference"))
         monkeypatch.setenv("REFERENCE_FAULT", fault)
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (PLUGIN, PLUGIN.parent))))
 
@@ -55,6 +55,6 @@ def test_a_reference_that_crashes_during_a_check_is_exit_4(bench, break_referenc
 def test_a_mismatch_stands_where_the_reference_breaks_while_placing_it(break_reference):
     break_reference("single_update raises")
     with Workers() as workers:
-        found = workers.parity("pytorch eager", problem_of("long"), "faults_planting:RateCut.plant")
+        found = workers.parity("pytorch eager", problem_of("long"), "planters.planting:RateCut.plant")
     assert (found.status, found.cause) == ("mismatch", "broke")
     assert found.reason.endswith("the float64 reference broke: RuntimeError: planted in the reference")

@@ -70,7 +70,7 @@ def bench():
 
 
 def judged(bench, cell, model, planter=None, seed=0):
-    return bench.parity(cell, bench.problem(model, seed), planter and f"faults_{planter}")
+    return bench.parity(cell, bench.problem(model, seed), planter and f"planters.{planter}")
 
 
 LAYER = "its inputs are the reference's, so look at this"

@@ -87,7 +87,7 @@ class Fault:
 
 
 def _faults(cell, *rows):
-    return [Fault(name, cell, model, f"faults_{planter}", *said) for name, model, planter, *said in rows]
+    return [Fault(name, cell, model, f"planters.{planter}", *said) for name, model, planter, *said in rows]
 
 
 OPTIMIZER = "look at the optimizer"
@@ -214,10 +214,10 @@ def problem_of(model):
 def planted(worker, planter, setup):
     try:
         if planter:
-            worker.call(ByName("faults_planting:plant"), planter, setup)
+            worker.call(ByName("planters.planting:plant"), planter, setup)
         yield
     finally:
-        worker.call(ByName("faults_planting:undo"))
+        worker.call(ByName("planters.planting:undo"))
 
 
 class Bench(WorkerPool):

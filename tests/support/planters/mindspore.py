@@ -4,9 +4,9 @@ from unittest.mock import patch
 
 import mindspore as ms
 import numpy as np
-from faults_planting import Wrapper
 from mindspore import Parameter, Tensor, mint, nn, ops
 
+from planters.planting import Wrapper
 from stepmark.backends.mindspore.layers import LAYERS, NetworkCell
 from stepmark.backends.mindspore.ops import EXPORT_RULES, RULES, to_numpy
 from stepmark.suite.spec.weights import flatten, unflatten

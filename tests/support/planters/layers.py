@@ -4,7 +4,7 @@ from dataclasses import replace
 from importlib import import_module
 from unittest.mock import patch
 
-from faults_planting import Wrapper
+from planters.planting import Wrapper
 
 
 def first_convolution_gradient(setup):
