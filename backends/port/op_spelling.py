@@ -15,12 +15,11 @@ from stepmark.suite.graph.nodes import Constant
 from stepmark.suite.spec.captured import CapturedLayer, Operand
 
 # The ops that take a plain number, with what it is to each.
-_NUMBER_NAMES = {"add": "offset", "sub": "offset", "mul": "scale", "div": "divisor", "pow": "exponent"}
+_NUMBER_NAMES = {"add": "offset", "sub": "offset", "mul": "scale", "div": "divisor"}
 _NUMBER_NAMES |= dict.fromkeys(("equal", "greater", "greater_equal"), "threshold")
 _PLAINER = {
     "relu": "ops.relu({0})",
     "sigmoid": "ops.sigmoid({0})",
-    "pow": "ops.pow({0}, {1})",
     "reshape": "{0}.reshape({a[0]})",
     "permute": "{0}.transpose({a[0]})",
     "mean": "{0}.mean({a[0]}, keep_dims={a[1]})",
@@ -92,6 +91,8 @@ def _number(name: str, operand: Operand) -> str | None:
 
 def expression(layer: CapturedLayer, read: Callable[[Operand], str], keep: Callable[[str, str], str]) -> str:
     """`read` spells an operand. `keep` makes an attribute from a name and an operator's code."""
+    if layer.type == "pow" and isinstance(exponent := layer.operands[1], float) and exponent:
+        return f"ops.pow({read(layer.operands[0])}, {setting('exponent', exponent)})"
     plainer = _resizing(layer) if layer.type in ("adaptive_avg_pool", "interpolate") else None
     given = layer.operands[:1] if plainer else layer.operands
     if (rule := plainer or _PLAINER.get(layer.type) or RULES.get(layer.type)) is None:
