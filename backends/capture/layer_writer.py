@@ -15,6 +15,7 @@ from stepmark.suite.spec.network import INPUT
 
 NUMPY_TYPES: dict[DataType, type] = {"float": np.float64, "int": np.int64, "bool": np.bool_}
 DATA_TYPES: dict[str, DataType] = {"f": "float", "i": "int", "u": "int", "b": "bool"}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
 class Untranslatable(Exception):
@@ -142,7 +143,20 @@ class LayerWriter:
                 else v
                 for v in values
             ]
+        unchanged = self._unchanged(op, values)
+        if unchanged and unchanged.shape == shape:
+            return unchanged
         return self.write(op, *values, shape=shape, data_type=gives or on)
+
+    @staticmethod
+    def _unchanged(op: str, values: list[Traced | float]) -> Traced | None:
+        """The x of x + 0 or x * 1, as a mask that hides nothing leaves them."""
+        first, last = values[0], values[-1]
+        number = (
+            last.source.values if isinstance(last, Traced) and isinstance(last.source, Constant) else last
+        )
+        is_neutral = op in _NEUTRAL and not isinstance(number, Traced) and np.all(number == _NEUTRAL[op])
+        return first if is_neutral and isinstance(first, Traced) and isinstance(first.source, str) else None
 
     def cast(self, x: Given, data_type: DataType) -> Traced:
         if isinstance(x, BatchMultiple):

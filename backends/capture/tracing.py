@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import keyword
 import pickle
 import random
 import traceback
@@ -171,6 +172,9 @@ def capture(source: ModuleSource) -> CapturedNetwork:
         torch.tensor(source.example[[row % len(source.example) for row in range(_BATCH)]]),
     )
     tensors = weight_tensors(module)
+    for name in module.state_dict():
+        if word := next(filter(keyword.iskeyword, name.split(".")), None):
+            raise InputError(f"{name}: torch.export can't take a name such as {word!r}, a keyword; rename it")
     weights = {name: Weight(name, tuple(t.shape), t.requires_grad) for name, t in tensors.items()}
     buffers = {
         name: tensor.clone()

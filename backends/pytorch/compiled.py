@@ -22,6 +22,7 @@ from stepmark.suite.aliases import Array, Arrays
 from stepmark.suite.programs import Program, loss_program, network_program, probe_program
 from stepmark.suite.records.results import Choices
 from stepmark.suite.rendering import render
+from stepmark.suite.spec import Spec
 from stepmark.suite.spec.optimizers import Stage
 from stepmark.suite.spec.problem import Problem
 from stepmark.suite.spec.weights import flatten, unflatten
@@ -30,6 +31,21 @@ from stepmark.suite.training.schedules import update_terms
 _ROW_TABLE = 2**20
 STEPS_PER_CUDA_GRAPH = 8
 UNFUSED_FROM_WORK = 2e7
+
+
+def _why_unfused(spec: Spec, on_gpu: bool, channels_last: bool) -> str | None:
+    if spec.network.of_type("lstm", "gru"):
+        return "Inductor fails on the library's recurrent kernels, or unrolls them"
+    if on_gpu:
+        return None
+    if channels_last:  # with no norm layer to fuse
+        return "the library's own kernels are faster here"
+    if (
+        spec.network.of_type("convolution", "transposed_convolution")
+        and spec.work_per_step >= UNFUSED_FROM_WORK
+    ):
+        return "a large convolutional module keeps the library's kernels, for a sharper parity check"
+    return None
 
 
 class Compiled:
@@ -41,10 +57,8 @@ class Compiled:
         # On a CPU, the library's channels-last batch norm is slow and sums so loosely that parity fails.
         normalises = not self._on_gpu and bool(spec.network.of_type("batch_norm", "layer_norm"))
         self._channels_last = bool(spec.network.of_type("conv2d")) and not normalises
-        # With no norm layer to fuse, the library's own convolutions and pools are faster on a CPU.
-        convolves = bool(spec.network.of_type("convolution", "transposed_convolution"))
-        large = convolves and spec.work_per_step >= UNFUSED_FROM_WORK
-        self._fused = self._on_gpu or not (self._channels_last or large)
+        why_unfused = _why_unfused(spec, self._on_gpu, self._channels_last)
+        self._fused = not why_unfused
         self.step_rounds_as_gradient = not self._fused
         self.layer = OneLayer(False, device, channels_last=self._channels_last)
         self.steps_per_call = STEPS_PER_CUDA_GRAPH if self._on_gpu else 1
@@ -63,13 +77,8 @@ class Compiled:
                 "native_dropout": zeros(()) + 1,
             }
 
-        graph = (
-            "the whole step, by Inductor"
-            if self._fused
-            else "none: the library's own kernels are faster here"
-        )
         self.choices: Choices = {
-            "graph": graph,
+            "graph": f"none: {why_unfused}" if why_unfused else "the whole step, by Inductor",
             "flat_parameters": True,
             "channels_last": self._channels_last,
         }

@@ -68,7 +68,8 @@ def compiled(function: Callable[[Tensors], None], tensors: Tensors) -> Call:
 
     inputs = list(tensors.values())
     # Row numbers come from our own permutations, so bounds checks would only stop loops from vectorising.
-    options = {"cpp_wrapper": not inputs[0].is_cuda, "size_asserts": False, "assert_indirect_indexing": False}
+    options = {"size_asserts": False, "assert_indirect_indexing": False}
+    options |= dict.fromkeys(("cpp_wrapper", "fallback_random"), not inputs[0].is_cuda)
     return partial(_inductor.compile(traced(function, tensors), inputs, options), *inputs)
 
 

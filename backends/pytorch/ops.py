@@ -28,7 +28,9 @@ RULES: dict[str, Rule] = {
     "batch_norm": "F.batch_norm({0}, {3}, {4}, {1}, {2}, True, {a[1]}, {a[0]})",
     "batch_norm_frozen": "F.batch_norm({0}, {3}, {4}, {1}, {2}, False, 0.0, {a[0]})",
     "layer_norm": "F.layer_norm({0}, {a[0]}, {1}, {2}, {a[1]})",
-    "dropout": "F.dropout({0}, {a[0]}) * {2} + {0} * {1}.flatten()[: {0}.numel()].view({0}.shape)",
+    # On a CPU, F.dropout draws in place, and Inductor can read that mask before it is drawn.
+    "dropout": "torch.native_dropout({0}, {a[0]}, True)[0] * {2}"
+    " + {0} * {1}.flatten()[: {0}.numel()].view({0}.shape)",
     "column": "{0}[:, {a[0]} : {a[0]} + 1]",
     "rows": "{0}[{a[0]} : {a[1]}]",
     "row_mean": "{0}.mean(1, keepdim=True)",

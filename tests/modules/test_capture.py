@@ -101,6 +101,16 @@ def test_a_weight_may_be_named_as_the_input_is(capture, source):
     assert "self.x" in network.parameters
 
 
+def test_a_layer_that_is_named_by_a_keyword_is_refused(refusal, source):
+    held = "self.parts = nn.ModuleDict({'in': nn.Linear(3, 3)})"
+    assert "parts.in.weight" in refusal(source("return self.parts['in'](h)", held))
+
+
+def test_a_mask_that_hides_nothing_leaves_no_op(capture, source):
+    network = capture(source("return (h + torch.zeros(len(h), 3)) * torch.ones(3)"))
+    assert [layer.name for layer in network] == ["fc"]
+
+
 def test_a_slice_of_a_list_of_layers_keeps_their_names(capture, source):
     held = "self.stack = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3)))"
     network = capture(source("for each in self.stack[1:2]:\n    h = each(h)\nreturn self.stack[2:](h)", held))
