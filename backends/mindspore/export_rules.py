@@ -9,8 +9,11 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
-from stepmark.backends.mindspore import equivalents
-from stepmark.backends.mindspore.equivalents import Sizes, dense, dense_by_step, pad, primitive, slice_along
+from stepmark.backends.mindspore.equivalents import pooling, products
+from stepmark.backends.mindspore.equivalents.primitives import Sizes, primitive
+from stepmark.backends.mindspore.equivalents.products import dense
+from stepmark.backends.mindspore.equivalents.recurrent import dense_by_step
+from stepmark.backends.mindspore.equivalents.slicing import pad, slice_along
 from stepmark.suite.rendering import Rule
 
 
@@ -99,17 +102,17 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
     if min(padding) != max(padding) or len(padding) == 1:
         x = pad(x, ((0, 0), (0, 0), *tuple([(size, size) for size in padding])))
         padding = (0,) * len(padding)
-    return equivalents.convolution(x, weight, bias, stride, padding, dilation, groups)
+    return products.convolution(x, weight, bias, stride, padding, dilation, groups)
 
 
 def avg_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, *flags: bool) -> Tensor:
     """There is no pool for three axes, so the last two go first."""
     if len(kernel) < 3:
-        return equivalents.avg_pool(x, kernel, stride, padding, *flags)
+        return pooling.avg_pool(x, kernel, stride, padding, *flags)
     planes = ops.reshape(x, (-1, 1, *x.shape[3:]))
-    planes = equivalents.avg_pool(planes, kernel[1:], stride[1:], padding[1:], *flags)
+    planes = pooling.avg_pool(planes, kernel[1:], stride[1:], padding[1:], *flags)
     y = ops.reshape(planes, (-1, *x.shape[1:3], planes.shape[2] * planes.shape[3]))
-    y = equivalents.avg_pool(y, (kernel[0], 1), (stride[0], 1), (padding[0], 0), *flags)
+    y = pooling.avg_pool(y, (kernel[0], 1), (stride[0], 1), (padding[0], 0), *flags)
     return ops.reshape(y, (-1, *y.shape[1:3], *planes.shape[2:]))
 
 

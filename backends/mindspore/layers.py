@@ -6,7 +6,8 @@ from typing import Any
 from mindspore import Parameter, Tensor, nn
 from mindspore import ops as native
 
-from stepmark.backends.mindspore import equivalents, ops
+from stepmark.backends.mindspore import ops
+from stepmark.backends.mindspore.equivalents import slicing
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.layers import Layer
 
@@ -43,7 +44,7 @@ def _conv2d(layer: Layer) -> nn.Cell:
 def _pool(kind: Any, layer: Layer, fill: float) -> nn.Cell:
     pool = kind(layer.kernel, layer.stride)
     margins = ((0, 0), (0, 0), *((size, size) for size in layer.padding))
-    return pool if layer.padding == (0, 0) else Apply(lambda x: pool(equivalents.pad(x, margins, fill)))
+    return pool if layer.padding == (0, 0) else Apply(lambda x: pool(slicing.pad(x, margins, fill)))
 
 
 def _batch_norm(layer: Layer) -> nn.Cell:

@@ -8,7 +8,10 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from stepmark.backends.mindspore import equivalents
-from stepmark.backends.mindspore.equivalents import GRU, Tanh, elu, leaky_relu, slice_along
+from stepmark.backends.mindspore.equivalents import slicing
+from stepmark.backends.mindspore.equivalents.pointwise import Tanh, elu, leaky_relu
+from stepmark.backends.mindspore.equivalents.recurrent import GRU
+from stepmark.backends.mindspore.equivalents.slicing import slice_along
 from stepmark.backends.mindspore.export_rules import EXPORT_NAMES, EXPORT_RULES
 from stepmark.suite.aliases import Array, Shape, Size2d
 from stepmark.suite.rendering import ARITHMETIC, Rule, Target
@@ -43,11 +46,11 @@ class MeanSquare(nn.Cell):
 
 
 def _max_pool2d(kernel: Size2d, stride: Size2d, padding: Size2d, in_shape: Shape) -> Op:
-    # A spec's layers never make -inf, so they are spared what `equivalents.max_pool` does about it.
+    # A spec's layers never make -inf, so they are spared what `pooling.max_pool` does about it.
     pool, margins = ops.MaxPool(kernel, stride), ((0, 0), (0, 0), *((size, size) for size in padding))
 
     def max_pool2d(x: Tensor) -> Tensor:
-        return pool(equivalents.pad(x, margins, -np.inf))
+        return pool(slicing.pad(x, margins, -np.inf))
 
     return max_pool2d
 
@@ -75,7 +78,7 @@ def _cross_entropy() -> Op:
 
 
 _NAMES = {
-    **{name: value for name, value in vars(equivalents).items() if not name.startswith("_")},
+    **equivalents.NAMES,
     "nan": np.nan,
     "ms": ms,
     "ops": ops,

@@ -1,8 +1,9 @@
-"""The definitions in MindSpore's equivalents.py that a port uses, as source."""
+"""The definitions in MindSpore's equivalents that a port uses, as source."""
 
 import ast
 import inspect
 import re
+from collections import defaultdict
 from functools import cache
 
 from stepmark.backends.mindspore import equivalents
@@ -19,8 +20,11 @@ _THIRD_PARTY = ("mindspore", "numpy")
 
 @cache
 def _parsed() -> tuple[list[str], list[ast.stmt]]:
-    source = inspect.getsource(equivalents) + _MORE_IMPORTS
-    return source.splitlines(), ast.parse(source).body
+    source = "".join(map(inspect.getsource, equivalents.MODULES)) + _MORE_IMPORTS
+    body = ast.parse(source).body
+    return source.splitlines(), [
+        each for each in body if not getattr(each, "module", "").startswith("stepmark")
+    ]
 
 
 def _defined(statement: ast.stmt) -> list[str]:
@@ -50,21 +54,23 @@ def needed_by(source: str) -> tuple[str, str]:
         name for each in statements if used & {*_defined(each)} for name in _free_names(each) - used
     }:
         used |= more
-    standard: list[str] = []
-    installed: list[str] = []
-    definitions = []
+    modules: dict[str, set[str]] = defaultdict(set)  # the names taken from each
+    imports, definitions = set(), []
     for each in statements:
         if not (names := [name for name in _defined(each) if name in used]):
             continue
-        if isinstance(each, ast.Import | ast.ImportFrom):
-            text = ast.unparse(each)
-            if isinstance(each, ast.ImportFrom):
-                text = f"from {each.module} import {', '.join(names)}"
-            (installed if text.split()[1].startswith(_THIRD_PARTY) else standard).append(text)
+        if isinstance(each, ast.ImportFrom):
+            modules[str(each.module)].update(names)
+        elif isinstance(each, ast.Import):
+            imports.add(ast.unparse(each))
         else:
             first = min(node.lineno for node in (each, *getattr(each, "decorator_list", ())))
             definitions.append(re.sub(r" +# noqa.*", "", "\n".join(lines[first - 1 : each.end_lineno])))
+    texts = sorted(imports) + [
+        f"from {name} import {', '.join(sorted(modules[name]))}" for name in sorted(modules)
+    ]
     groups = (
-        sorted(group, key=lambda text: (text.startswith("from"), text)) for group in (standard, installed)
+        [text for text in texts if text.split()[1].startswith(_THIRD_PARTY) == third]
+        for third in (False, True)
     )
     return "\n\n".join("\n".join(group) for group in groups if group), "\n\n\n".join(definitions)

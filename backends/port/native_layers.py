@@ -170,7 +170,7 @@ _LAYERS: dict[str, Callable[[CapturedLayer], NativeLayer | None]] = {
     "silu": _activation("nn.SiLU"),
     "sigmoid": _activation("nn.Sigmoid"),
     "hardsigmoid": _activation("nn.HSigmoid"),
-    "tanh": _activation("Tanh"),  # of equivalents.py
+    "tanh": _activation("Tanh"),  # one of the equivalents
     "gelu": lambda _: _native("GELU", "approximate=False"),
     "gelu_tanh": lambda _: _native("GELU", "approximate=True"),
     "softmax": lambda layer: _native("Softmax", f"axis={layer.attrs[0]}"),

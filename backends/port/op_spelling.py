@@ -102,7 +102,7 @@ def expression(layer: CapturedLayer, read: Callable[[Operand], str], keep: Calla
     attributes, listed = _attributes(layer), ", ".join(operands)
     if isinstance(rule, str):
         return rule.format(*operands, a=attributes, all=listed)
-    maker = rule.__name__ if hasattr(equivalents, rule.__name__) else f"ops.{rule.__name__}"
+    maker = rule.__name__ if rule.__name__ in equivalents.NAMES else f"ops.{rule.__name__}"
     operator = keep(layer.type, f"{maker}({', '.join(map(repr, attributes))})")
     return f"{operator}({listed})"
 

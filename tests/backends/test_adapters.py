@@ -66,6 +66,17 @@ def test_every_training_step_draws_new_dropout_masks(worker, backend, mode):
     assert len({point.loss for point in history}) == 24
 
 
+def test_mindspore_compiles_an_update_of_hundreds_of_weights(pool):
+    tables = {
+        "loss": "mse",
+        "model": {"mlp": [1] * 120, "activation": "relu"},
+        "data": {"random": {"x": [1]}},
+    }
+    problem = draw(build_spec("deep", tables | {"train": [{"optimizer": "adamw", "steps": 2}]}), 0)
+    worker = pool.framework("mindspore")
+    assert np.isfinite(worker.create(Session, problem, worker.setup).call(Session.first_losses)).all()
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")
 def test_a_large_compiled_step_reuses_its_memory(pool):
     tables = read(find("cnn"))

@@ -83,3 +83,18 @@ class MaskedScores(nn.Module):
 
     def forward(self, x):
         return (self.scores(x) + self.mask).softmax(2) @ x
+
+
+class DroppedEmbedding(nn.Module):
+    """Each output is 100 times a mean of dropout's scaled mask, so it is near 100 if the mask is right."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(9, 64), nn.Parameter(torch.randn(32, 64))
+        self.norm, self.drop = nn.LayerNorm(64), nn.Dropout(0.1)
+        self.out = nn.Linear(64, 1, bias=False)
+        nn.init.constant_(self.norm.bias, 100)
+        nn.init.constant_(self.out.weight, 1 / 64)
+
+    def forward(self, x):
+        return self.out(self.drop(self.norm(self.words(x) + self.places))).mean(1)
