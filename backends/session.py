@@ -139,8 +139,9 @@ class Session:
         return method(self._layer_examiner, *arguments, **keywords)
 
     def end_layers(self) -> None:
-        """Frees what the checks held, which would count towards the step's memory."""
+        """Frees what the checks held, before the next cell needs as much."""
         self._layer_examiner = None
+        machine.give_memory_back()
 
     def train(self, checkpoint: Path | None = None, checkpoint_every: int | None = None) -> Trained:
         def report(point: Progress | None) -> None:

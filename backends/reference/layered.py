@@ -1,7 +1,5 @@
 """The float64 reference of a user's module or a large spec: one state and batch, checked layer by layer."""
 
-import ctypes
-import gc
 import os
 import shutil
 import tempfile
@@ -27,6 +25,7 @@ from stepmark.suite.measure.layer_cases import (
     held,
     magnitude,
 )
+from stepmark.suite.records.machine import give_memory_back
 from stepmark.suite.records.results import Check
 from stepmark.suite.spec.problem import Problem, generator
 from stepmark.suite.training.schedules import Schedule
@@ -160,13 +159,6 @@ class _LayeredBuilder:
         return LayeredReference(self._folder.path, capture, layers, cases, rows, prediction.case().expected)
 
 
-def _give_memory_back() -> None:
-    """This worker lives on beside the cells, and glibc would keep what it has freed."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 def reference(problem: Problem) -> LayeredReference | None:
     """None where the loss or a gradient is not finite. The folder goes with this worker at the latest."""
     path, built = Path(tempfile.mkdtemp(prefix="parity-", dir=os.environ.get(SCRATCH))), None
@@ -178,5 +170,5 @@ def reference(problem: Problem) -> LayeredReference | None:
     finally:
         if built is None:
             shutil.rmtree(path)
-    _give_memory_back()
+    give_memory_back()  # this worker lives on beside the cells
     return built

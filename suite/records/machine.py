@@ -1,6 +1,7 @@
 """The facts about this machine that a measurement depends on."""
 
 import ctypes
+import gc
 import hashlib
 import os
 import platform
@@ -59,10 +60,16 @@ def describe() -> tuple[str, Machine]:
     return hashlib.sha256(identity.encode()).hexdigest()[:8], machine
 
 
+def give_memory_back() -> None:
+    """glibc keeps what earlier work has freed, which other workers may need."""
+    gc.collect()
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def reset_peak_memory() -> None:
     """On Linux, so that the peak leaves out compiling, whose memory depends on the state of a cache."""
-    with suppress(AttributeError):  # glibc's, which keeps what earlier work has freed
-        ctypes.CDLL(None).malloc_trim(0)
+    give_memory_back()
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
