@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from stepmark.suite.errors import InputError
 from stepmark.suite.spec.captured import CapturedLayer, CapturedNetwork, ModuleSource, Weight
 
 _PREFIX = "module."
+_CAUSAL_CHECK = "torch.nn.modules.transformer._detect_is_causal_mask"
 # Large enough not to be taken for a constant, and unlike the usual sizes of other axes.
 _BATCH = 5
 _USUAL_BATCHES = (*range(2, 66), *(2**power for power in range(7, 13)))
@@ -58,6 +60,10 @@ def _exported(module: nn.Module, x: Tensor) -> ExportedProgram:
     code = (getattr(inspect.unwrap(each.forward), "__globals__", {}) for each in module.modules())
     try:
         with ExitStack() as stack:
+            # torch.nn's transformers read a mask's values only to choose a kernel. The mask applies anyway.
+            stack.enter_context(
+                patch(_CAUSAL_CHECK, lambda mask, is_causal=None, size=None: is_causal is True)
+            )
             # Python's own `len` must give a plain number, which would fix the batch size.
             for names in code:
                 if "len" not in names and names is not globals():

@@ -82,6 +82,7 @@ def show(cell: Cell, console: Console) -> None:
     table = Table(
         "worst case of each quantity", "off by", "rounding explains", "", box=None, header_style="dim"
     )
+    table.columns[0].overflow = "fold"  # a module's names can be long
     checks = cell.parity.checks
     for check in _worst(checks):
         error = "no number" if check.error is None else f"{check.error:.1e}"

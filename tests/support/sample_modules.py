@@ -66,7 +66,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(tokens, width, padding_idx=0)
         self.places = nn.Parameter(torch.randn(1, length, width) * 0.1)
-        self.layer = nn.TransformerEncoderLayer(width, 2, 16, 0.1, "gelu", batch_first=True)
+        layer = nn.TransformerEncoderLayer(width, 2, 16, 0.1, "gelu", batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1)
         self.norm = nn.RMSNorm(width)
         self.head = nn.Linear(width, tokens, bias=False)
         self.head.weight = self.embed.weight
@@ -74,7 +75,7 @@ class LanguageModel(nn.Module):
     def forward(self, x):
         later = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
         padding = (x == 0) & (torch.arange(x.shape[1], device=x.device) > 0)
-        return {"logits": self.head(self.norm(self.layer(self.embed(x) + self.places, later, padding)))}
+        return {"logits": self.head(self.norm(self.encoder(self.embed(x) + self.places, later, padding)))}
 
 
 class Recurrent(nn.Module):
