@@ -25,7 +25,7 @@ from stepmark.backends.capture import naming
 from stepmark.backends.capture.decompositions import DECOMPOSITIONS, instance_norm
 from stepmark.backends.capture.translation import REFUSED, Translation, lowering, user_place
 from stepmark.backends.user_code.importing import blaming_user, import_from, imported, own_modules
-from stepmark.backends.user_module.building import build, output_of, weight_tensors
+from stepmark.backends.user_module.building import build, copy_into, output_of, weight_tensors
 from stepmark.suite.errors import InputError
 from stepmark.suite.spec.captured import CapturedLayer, CapturedNetwork, ModuleSource, Weight
 
@@ -190,7 +190,7 @@ def capture(source: ModuleSource) -> CapturedNetwork:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         training, evaluation = (_layers(module.train(mode), x, weights) for mode in (True, False))
-    module.load_state_dict(buffers, strict=False)
+    copy_into(module, buffers)
     refusals = {layer.attrs[0]: None for layer in (*training, *evaluation) if layer.type == REFUSED}
     if refusals:
         raise InputError("uses what stepmark can't translate:" + "".join(f"\n  {r}" for r in refusals if r))

@@ -90,7 +90,14 @@ def _load(module: nn.Module, path: Path) -> None:
     }
     if found := [f"it {fault} {_listed(keys)}" for fault, keys in faults.items() if keys]:
         raise InputError(f"{path}: does not fit the module: {'; '.join(found)}")
-    module.load_state_dict(given, strict=False)
+    copy_into(module, given)
+
+
+def copy_into(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """`load_state_dict` would take plain tensors for an old version's, and some modules refuse those."""
+    own = module.state_dict()
+    for name, tensor in tensors.items():
+        own[name].copy_(tensor)
 
 
 def build(source: ModuleSource, seed: int = 0) -> nn.Module:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from stepmark.backends.worker_only import building, tracing
 from stepmark.suite.errors import InputError
@@ -174,12 +175,19 @@ def test_a_failure_shows_the_users_traceback_alone(refusal, source, settings, do
 
 
 def test_weights_that_do_not_fit_are_listed(refusal, source, tmp_path):
-    from safetensors.numpy import save_file
-
     path = tmp_path / "trained.safetensors"
     save_file({"fc.weight": np.zeros((4, 5), np.float32), "head.bias": np.zeros(3, np.float32)}, path)
     message = refusal(source(weights=str(path)))
     assert all(words in message for words in ("lacks fc.bias", "head.bias", "fc.weight ([4, 5], not [3, 5])"))
+
+
+def test_weights_load_into_a_module_that_asks_for_their_version(pool, source, tmp_path, capture):
+    held = "self.register_load_state_dict_pre_hook(lambda _, __, ___, facts, *____: facts['version'])"
+    weights = {"fc.weight": np.full((3, 5), 2, np.float32), "fc.bias": np.ones(3, np.float32)}
+    save_file(weights, tmp_path / "trained.safetensors")
+    made = source(held=held, weights=str(tmp_path / "trained.safetensors"))
+    assert capture(made).size == 18
+    assert pool.reference().call(building.first_weights, made, 0)["fc.weight"].tolist() == [[2] * 5] * 3
 
 
 def test_a_pickled_object_is_never_loaded(refusal, source, tmp_path):
