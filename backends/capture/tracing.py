@@ -185,7 +185,7 @@ def capture(source: ModuleSource) -> CapturedNetwork:
     buffers = {
         name: tensor.clone()
         for name, tensor in module.state_dict().items()
-        if name not in weights or not weights[name].trained
+        if isinstance(tensor, Tensor) and not (name in weights and weights[name].trained)
     }
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
