@@ -30,7 +30,9 @@ from stepmark.suite.training.schedules import update_terms
 
 _ROW_TABLE = 2**20
 STEPS_PER_CUDA_GRAPH = 8
-UNFUSED_FROM_WORK = 2e7
+UNFUSED_FROM_SIZE = 1e6
+# Op by op, an update in parts of this many weights keeps its temporaries in the cache.
+_UPDATE_PART = 2**18
 
 
 def _why_unfused(spec: Spec, on_gpu: bool, channels_last: bool) -> str | None:
@@ -42,7 +44,7 @@ def _why_unfused(spec: Spec, on_gpu: bool, channels_last: bool) -> str | None:
         return "the library's own kernels are faster here"
     if (
         spec.network.of_type("convolution", "transposed_convolution")
-        and spec.work_per_step >= UNFUSED_FROM_WORK
+        and spec.network.size >= UNFUSED_FROM_SIZE
     ):
         return "a large convolutional module keeps the library's kernels, for a sharper parity check"
     return None
@@ -119,7 +121,19 @@ class Compiled:
         line = t["line"]
         rows = t["rows"].index_select(0, line)[0, :batch] if batch else None
         loss, gradient = self._loss_and_gradient(t, rows)
-        UPDATES[stage.optimizer](stage, t, gradient, *t["terms"].index_select(0, line)[0])
+        update, terms = UPDATES[stage.optimizer], t["terms"].index_select(0, line)[0].unbind()
+        if self._fused or self._on_gpu or len(gradient) <= _UPDATE_PART:
+            update(stage, t, gradient, *terms)
+        else:
+            for part in (
+                slice(start, start + _UPDATE_PART) for start in range(0, len(gradient), _UPDATE_PART)
+            ):
+                update(
+                    stage,
+                    {name: t[name][part] for name in ("parameters", *stage.slots)},
+                    gradient[part],
+                    *terms,
+                )
         t["losses"].index_copy_(0, line, loss)
         line.add_(1)
 
