@@ -66,7 +66,11 @@ def test_mypy_rejects_a_wrong_name_argument_or_use_of_the_result(tmp_path):
 
 def test_each_stand_in_names_the_module_that_mypy_sees():
     [branch] = [n for n in ast.parse(Path(worker_only.__file__).read_text()).body if isinstance(n, ast.If)]
-    seen = {alias.name: f"{node.module}.{alias.name}:f" for node in branch.body for alias in node.names}
+    seen = {
+        alias.asname or alias.name: f"{node.module}.{alias.name}:f"
+        for node in branch.body
+        for alias in node.names
+    }
     assert {name: getattr(worker_only, name).f.name for name in worker_only.__all__} == seen
 
 

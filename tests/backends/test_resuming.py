@@ -1,11 +1,12 @@
 """Training that goes on from a checkpoint, in another process, ends on the same weights bit for bit."""
 
+from pathlib import Path
+
 import pytest
 
 from stepmark.backends.launch import start_worker
 from stepmark.backends.session import Session
 from stepmark.suite.adapter import MODES, Setup
-from stepmark.suite.loading.sampling import draw
 from stepmark.suite.loading.specs import build_spec
 
 DROPOUT = {
@@ -31,8 +32,12 @@ SEARCH = {
     },
     "train": [{"optimizer": "adam", "steps": 10}, {"optimizer": "ssbfgs", "steps": 10, "redraw_every": 4}],
 }
+MODULE = DROPOUT | {
+    "model": {"pytorch": f"{Path(__file__).parents[1] / 'support' / 'sample_modules.py'}:Quirks"},
+    "data": {"random": {"x": [5]}},
+}
 # The last checkpoint falls: inside an epoch; between two stages; on a redraw; between two redraws.
-CASES = [(DROPOUT, 11, 33), (SEARCH, 10, 10), (SEARCH, 14, 14), (SEARCH, 15, 15)]
+CASES = [(DROPOUT, 11, 33), (MODULE, 13, 39), (SEARCH, 10, 10), (SEARCH, 14, 14), (SEARCH, 15, 15)]
 
 
 def bits(trained):
@@ -42,11 +47,11 @@ def bits(trained):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("backend", ["pytorch", "mindspore"])
-def test_resumed_weights_equal_those_of_an_unbroken_run(tmp_path, backend, mode):
+def test_resumed_weights_equal_those_of_an_unbroken_run(pool, tmp_path, backend, mode):
     setup = Setup(backend, mode, "cpu", 1)
     with start_worker(setup) as first, start_worker(setup) as second:
-        for tables in (DROPOUT, SEARCH):
-            problem = draw(build_spec("resumed", tables), 0)
+        for tables in (DROPOUT, MODULE, SEARCH):
+            problem = pool.draw(build_spec("resumed", tables, capture=pool.capture), 0)
             sessions = [worker.create(Session, problem, setup) for worker in (first, second)]
             for every, last in (case[1:] for case in CASES if case[0] is tables):
                 checkpoint, seen = tmp_path / f"{every}.npz", []
