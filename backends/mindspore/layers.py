@@ -76,7 +76,7 @@ LAYERS: dict[str, Callable[[Layer], nn.Cell]] = {
 LOSSES: dict[str, Callable[[], nn.Cell]] = {
     "mse": nn.MSELoss,
     "mae": nn.L1Loss,
-    "cross_entropy": lambda: nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean"),
+    "cross_entropy": ops.CrossEntropy,
 }
 
 

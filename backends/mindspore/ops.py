@@ -73,8 +73,22 @@ def _dropout_rule(seed: int) -> Rule:
     return rule
 
 
-def _cross_entropy() -> Op:
-    return nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
+class CrossEntropy(nn.Cell):
+    """The kernel gives infinity once a label's logit is 88 below the largest. So one that is over 60 below
+    is raised to that, which moves its probability by under 1e-26, and the loss gets the rest."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.native = nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
+        self.largest, self.one_hot, self.mean = ops.ReduceMax(True), ops.OneHot(), ops.ReduceMean()
+        self.zero, self.one, self.reach = constant(0), constant(1), constant(60)
+
+    def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
+        fixed = ops.stop_gradient(logits)
+        own = ops.gather_elements(fixed, 1, ops.expand_dims(labels, 1))
+        excess = ops.relu(self.largest(fixed, 1) - own - self.reach)
+        raised = logits + self.one_hot(labels, logits.shape[1], self.one, self.zero) * excess
+        return self.native(raised, labels) + self.mean(excess)
 
 
 _NAMES = {
@@ -129,7 +143,7 @@ RULES: dict[str, Rule] = {
     "mean_square": "mean_square({0})",
     "mse": "mean_square({0} - {1})",
     "mae": "mean(ops.abs({0} - {1}))",
-    "cross_entropy": _cross_entropy,
+    "cross_entropy": CrossEntropy,
     **{
         name: f"ops.{name}({{all}})"
         for name in (

@@ -23,6 +23,7 @@ from stepmark.suite.programs import Program, loss_program, network_program, prob
 from stepmark.suite.records.results import Choices
 from stepmark.suite.rendering import render
 from stepmark.suite.spec import Spec
+from stepmark.suite.spec.captured import CapturedLayer
 from stepmark.suite.spec.optimizers import Stage
 from stepmark.suite.spec.problem import Problem
 from stepmark.suite.spec.weights import flatten, unflatten
@@ -38,6 +39,8 @@ _UPDATE_PART = 2**18
 def _why_unfused(spec: Spec, on_gpu: bool, channels_last: bool) -> str | None:
     if spec.network.of_type("lstm", "gru"):
         return "Inductor fails on the library's recurrent kernels, or unrolls them"
+    if any(isinstance(pool, CapturedLayer) and pool.attrs[3] for pool in spec.network.of_type("avg_pool")):
+        return "Inductor can give an average pool with ceil_mode a wrong gradient"
     if on_gpu:
         return None
     if channels_last:  # with no norm layer to fuse

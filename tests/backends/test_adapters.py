@@ -66,6 +66,19 @@ def test_every_training_step_draws_new_dropout_masks(worker, backend, mode):
     assert len({point.loss for point in history}) == 24
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_confident_mistake_has_a_finite_loss_and_moves_the_weights(worker, backend, mode, tmp_path):
+    np.savez(tmp_path / "data.npz", x=np.ones((2, 1)), y=[0, 1], x_test=np.ones((2, 1)), y_test=[0, 1])
+    tables = {"loss": "cross_entropy", "model": {"mlp": [1, 2]}, "data": {"file": str(tmp_path / "data.npz")}}
+    problem = draw(build_spec("sure", tables | {"train": [{"optimizer": "sgd", "lr": 10, "steps": 2}]}), 0)
+    problem.weights.update(
+        {"layer1.weight": np.float32([[500], [0]]), "layer1.bias": np.zeros(2, np.float32)}
+    )
+    session = worker.create(Session, problem, Setup(backend, mode, "cpu", 1))
+    # One row of two is wrong by 500. Each of the four weights then moves by 5.
+    assert session.call(Session.first_losses) == pytest.approx([250, 240])
+
+
 def test_mindspore_compiles_an_update_of_hundreds_of_weights(pool):
     tables = {
         "loss": "mse",

@@ -6,20 +6,31 @@ import numpy as np
 import pytest
 
 from stepmark.backends.session import Session
+from stepmark.runs.parity_judge import Judge
 from stepmark.suite.loading.specs import build_spec
 
 SUPPORT = Path(__file__).parents[1] / "support"
 
 
-def trained_losses(pool, module, data):
+def compiled(pool, module, data):
+    """The problem, and its session."""
     tables = {"loss": "mse", "model": {"pytorch": f"{SUPPORT}/{module}"}, "data": {"random": data}}
     tables["train"] = [{"optimizer": "sgd", "lr": 1e-12, "batch": 4, "steps": 6}]
     problem, worker = (
         pool.draw(build_spec("module", tables, capture=pool.capture), 0),
         pool.framework("pytorch"),
     )
-    history = worker.create(Session, problem, worker.setup).call(Session.train).record.history
-    return np.array([point.loss for point in history])
+    return problem, worker.create(Session, problem, worker.setup)
+
+
+def trained_losses(pool, module, data):
+    return [point.loss for point in compiled(pool, module, data)[1].call(Session.train).record.history]
+
+
+def test_an_average_pool_that_overhangs_its_padding_has_the_right_gradient(pool):
+    problem, session = compiled(pool, "parity_modules.py:overhanging_pool", {"x": [1, 6, 7]})
+    parity = Judge(pool, problem).judge(session, pool.framework("pytorch").setup, [])
+    assert parity.status == "ok", parity.reason
 
 
 def test_dropout_after_a_norm_uses_the_mask_that_it_draws(pool):

@@ -98,3 +98,8 @@ class DroppedEmbedding(nn.Module):
 
     def forward(self, x):
         return self.out(self.drop(self.norm(self.words(x) + self.places))).mean(1)
+
+
+def overhanging_pool():
+    pool = nn.AvgPool2d((3, 2), (2, 1), 1, ceil_mode=True)
+    return nn.Sequential(nn.Conv2d(1, 2, 1), pool, nn.Flatten(), nn.LazyLinear(1))
