@@ -18,14 +18,14 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from faults import MODELS
 
-from stepmark.backends.process.worker import Worker, WorkerError
+from stepmark.backends.process.worker import Worker
 from stepmark.backends.registry import BUILT_IN
 from stepmark.backends.session import Session
 from stepmark.runs.parity_judge import Judge
 from stepmark.runs.pool import WorkerPool, capturing
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import MODES, Setup
-from stepmark.suite.errors import Diverged, Unsupported
+from stepmark.suite.errors import Diverged, Unsupported, WorkerError
 from stepmark.suite.loading.spec_files import default_suite
 from stepmark.suite.loading.specs import build_spec, load_specs
 from stepmark.suite.measure.parity import closeness

@@ -32,6 +32,10 @@ class NotInstalled(Unsupported):
     """A package that this needs is missing. The message says how to get it."""
 
 
+class WorkerError(Exception):
+    """A worker raised an unexpected error, or died."""
+
+
 class Diverged(Exception):
     """Training left the finite numbers. The arguments are the step, counted from 1, and what happened."""
 

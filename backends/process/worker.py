@@ -17,7 +17,7 @@ from typing import Any
 import stepmark
 from stepmark.backends.process import wire
 from stepmark.backends.process.calls import Caller, WorkerRequest
-from stepmark.suite.errors import NotInstalled, Unsupported
+from stepmark.suite.errors import NotInstalled, Unsupported, WorkerError
 from stepmark.suite.records.results import Cause
 
 PACKAGE = Path(stepmark.__file__).parent
@@ -28,10 +28,6 @@ _LAST_BYTES = 1000
 def part_of(package: Path, path: str) -> Path:
     """A path in a stepmark that is installed at `package`, or checked out around it."""
     return (package if (package / "suite").is_dir() else package.parent) / path
-
-
-class WorkerError(Exception):
-    """The worker raised an unexpected error, or died."""
 
 
 class WorkerTimeout(WorkerError):

@@ -9,10 +9,9 @@ import typer
 from typer import Argument, Exit, Option
 
 from stepmark import __version__
-from stepmark.backends.process.worker import WorkerError
 from stepmark.cli import flags, spec_arguments
 from stepmark.cli.gate_command import gate
-from stepmark.suite.errors import ExitCode, InputError
+from stepmark.suite.errors import ExitCode, InputError, WorkerError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None

@@ -10,14 +10,13 @@ from rich.text import Text
 
 from stepmark.backends import worker_only
 from stepmark.backends.process.calls import ByName
-from stepmark.backends.process.worker import WorkerError
 from stepmark.backends.registry import backend, backend_names
 from stepmark.backends.session import Session
 from stepmark.runs.pool import WorkerPool
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import DEVICES, Setup
 from stepmark.suite.data.datasets import DATASETS, find_dataset, how_to_supply
-from stepmark.suite.errors import InputError, NotInstalled, Unsupported
+from stepmark.suite.errors import InputError, NotInstalled, Unsupported, WorkerError
 from stepmark.suite.files import cache_folder
 from stepmark.suite.loading.sampling import draw
 from stepmark.suite.loading.spec_files import default_suite

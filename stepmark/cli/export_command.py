@@ -7,13 +7,12 @@ from tempfile import TemporaryDirectory
 from rich.console import Console
 
 from stepmark.backends import session
-from stepmark.backends.process.worker import WorkerError
 from stepmark.runner import run
 from stepmark.runs import exporting, selection
 from stepmark.runs.pool import WorkerPool
 from stepmark.runs.progress import Terminal
 from stepmark.settings.options import Options
-from stepmark.suite.errors import ExitCode, InputError, Unsupported, worst
+from stepmark.suite.errors import ExitCode, InputError, Unsupported, WorkerError, worst
 from stepmark.suite.spec import Spec
 from stepmark.suite.spec.problem import Problem
 from stepmark.suite.storage.weights_file import with_weights

@@ -9,13 +9,12 @@ import numpy as np
 from rich.console import Console
 
 from stepmark.backends import session, worker_only
-from stepmark.backends.process.worker import WorkerError
 from stepmark.runs import exporting
 from stepmark.runs.parity_judge import Judge
 from stepmark.runs.pool import WorkerPool
 from stepmark.runs.progress import Terminal, teller
 from stepmark.settings.options import Options
-from stepmark.suite.errors import ExitCode, InputError, Unsupported
+from stepmark.suite.errors import ExitCode, InputError, Unsupported, WorkerError
 from stepmark.suite.files import replacing
 from stepmark.suite.measure.exports import Expectation
 from stepmark.suite.measure.parity import closeness, failure

@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import median
 from time import monotonic
 
-from stepmark.backends.process.worker import WorkerError
 from stepmark.gate import calibration
 from stepmark.gate.pairs.hosts import BenchmarkGroup
 from stepmark.gate.pairs.sampler import Sampler, affordable_pairs
@@ -23,7 +22,7 @@ from stepmark.gate.specs.spec_hosts import Selection
 from stepmark.gate.specs.spec_suite import SpecSuite
 from stepmark.reports.render import gate_report as report
 from stepmark.runs.pool import SILENCE_SECONDS
-from stepmark.suite.errors import ExitCode, InputError
+from stepmark.suite.errors import ExitCode, InputError, WorkerError
 from stepmark.suite.files import replacing
 from stepmark.suite.records import machine
 from stepmark.suite.storage.gate_results import Gate

@@ -16,7 +16,7 @@ from stepmark.backends import worker_only
 from stepmark.backends.process import wire
 from stepmark.backends.process.calls import Remote, WorkerRequest
 from stepmark.backends.process.scheduler import make_freezable
-from stepmark.backends.process.worker import WorkerError, WorkerTimeout
+from stepmark.backends.process.worker import WorkerTimeout
 from stepmark.backends.user_code.loaded_files import Loaded
 from stepmark.backends.user_code.own_code import label
 from stepmark.backends.user_code.pytest_messages import (
@@ -34,7 +34,7 @@ from stepmark.backends.user_code.pytest_messages import (
 from stepmark.gate.pairs.hosts import NotABenchmark, NotComparable
 from stepmark.gate.pairs.players import Player
 from stepmark.gate.pairs.sides import Side
-from stepmark.suite.errors import InputError, Unsupported
+from stepmark.suite.errors import InputError, Unsupported, WorkerError
 
 _TEARDOWN_SECONDS = 60
 _DESELECTED = (

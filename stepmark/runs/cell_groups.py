@@ -11,7 +11,7 @@ from typing import Any
 
 from stepmark.backends import worker_only
 from stepmark.backends.launch import choose_threads
-from stepmark.backends.process.worker import WorkerError, cause_of
+from stepmark.backends.process.worker import cause_of
 from stepmark.runs import exporting
 from stepmark.runs.cells import CellRun
 from stepmark.runs.folders import cell_file
@@ -21,7 +21,7 @@ from stepmark.runs.progress import Listener, name, teller
 from stepmark.runs.rounds import take_turns
 from stepmark.runs.selection import Slot
 from stepmark.settings.options import Options
-from stepmark.suite.errors import Unsupported
+from stepmark.suite.errors import Unsupported, WorkerError
 from stepmark.suite.measure.exports import Expectation, inference_batches, sample_inputs
 from stepmark.suite.records.machine import describe
 from stepmark.suite.records.results import Cell, Onnx

@@ -9,14 +9,14 @@ from typing import Any
 
 from stepmark.backends.process import scheduler
 from stepmark.backends.process.calls import Remote, WorkerRequest
-from stepmark.backends.process.worker import Worker, WorkerError, WorkerTimeout
+from stepmark.backends.process.worker import Worker, WorkerTimeout
 from stepmark.backends.session import Session, start
 from stepmark.runs.folders import cell_file
 from stepmark.runs.parity_judge import Judge, Tell
 from stepmark.runs.pool import SILENCE_SECONDS, WorkerPool
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import Setup
-from stepmark.suite.errors import Diverged, Unsupported
+from stepmark.suite.errors import Diverged, Unsupported, WorkerError
 from stepmark.suite.measure.exports import Expectation, expectation, inference_batches, sample_inputs
 from stepmark.suite.records.machine import describe
 from stepmark.suite.records.results import Cell, Progress, Round

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from stepmark.backends import exporter, float32_rounding, worker_only
-from stepmark.backends.process.worker import WorkerError, cause_of
+from stepmark.backends.process.worker import cause_of
 from stepmark.backends.registry import REFERENCE_BACKEND
 from stepmark.runs.pool import SharedWorker, WorkerPool
 from stepmark.suite.aliases import Array, Arrays, Formula
-from stepmark.suite.errors import InputError, NotInstalled, Unsupported, at
+from stepmark.suite.errors import InputError, NotInstalled, Unsupported, WorkerError, at
 from stepmark.suite.files import replacing
 from stepmark.suite.loading.equations import check_differentiable
 from stepmark.suite.loading.parsing import Scope

@@ -9,13 +9,12 @@ from typing import Concatenate
 
 from stepmark.backends import worker_only
 from stepmark.backends.process.calls import Caller, P, R, Remote
-from stepmark.backends.process.worker import WorkerError
 from stepmark.backends.session import Session
 from stepmark.runs.layer_judge import LayeredCellCheck, shortlist
 from stepmark.runs.pool import WorkerPool
 from stepmark.suite.adapter import Setup
 from stepmark.suite.aliases import Arrays
-from stepmark.suite.errors import Diverged, InputError, NotInstalled, Unsupported
+from stepmark.suite.errors import Diverged, InputError, NotInstalled, Unsupported, WorkerError
 from stepmark.suite.measure import parity, parity_words
 from stepmark.suite.measure.layer_cases import LayeredReference, is_layered
 from stepmark.suite.measure.parity import Examiner

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 from stepmark.backends import session, worker_only
 from stepmark.backends.launch import start_worker
 from stepmark.backends.process.calls import Caller, WorkerRequest
-from stepmark.backends.process.worker import Worker, WorkerError
+from stepmark.backends.process.worker import Worker
 from stepmark.backends.registry import REFERENCE_BACKEND
 from stepmark.settings import config
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import Setup
 from stepmark.suite.aliases import Arrays
-from stepmark.suite.errors import InputError, Unsupported, at
+from stepmark.suite.errors import InputError, Unsupported, WorkerError, at
 from stepmark.suite.loading.networks import Capture
 from stepmark.suite.loading.sampling import draw
 from stepmark.suite.records.machine import usable_cores

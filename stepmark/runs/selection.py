@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepmark.backends import session
-from stepmark.backends.process.worker import WorkerError
 from stepmark.backends.registry import backend, backend_names
 from stepmark.runs.pool import WorkerPool
 from stepmark.settings.options import Options
 from stepmark.suite.adapter import DEVICES, MODES, Setup
-from stepmark.suite.errors import ExitCode, InputError, Unsupported, nearest, worst
+from stepmark.suite.errors import ExitCode, InputError, Unsupported, WorkerError, nearest, worst
 from stepmark.suite.records.results import Cell
 
 

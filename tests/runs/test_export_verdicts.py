@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from toy_runs import TOY, cells_in
 
-from stepmark.backends.process.worker import WorkerError
 from stepmark.runs.exporting import expected_outputs, export, output_formulas
 from stepmark.runs.pool import WorkerPool
 from stepmark.settings.options import Options
+from stepmark.suite.errors import WorkerError
 from stepmark.suite.loading.sampling import draw
 from stepmark.suite.loading.specs import build_spec
 

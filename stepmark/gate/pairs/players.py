@@ -11,7 +11,7 @@ from typing import Generic, Protocol
 
 from stepmark.backends.process import scheduler
 from stepmark.backends.process.calls import R, Remote
-from stepmark.backends.process.worker import WorkerError
+from stepmark.suite.errors import WorkerError
 
 # A side waits about this long for the parent, after its clock has stopped.
 _HANDOVER_SECONDS = 0.0003

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from statistics import geometric_mean
 from time import monotonic
 
-from stepmark.backends.process.worker import WorkerError
 from stepmark.gate.pairs.hosts import BenchmarkGroup, Host, NotABenchmark, NotComparable
 from stepmark.gate.pairs.origins import Origins
 from stepmark.gate.pairs.players import Player, blaming
@@ -18,7 +17,7 @@ from stepmark.gate.pairs.profiles import profile_pair
 from stepmark.gate.pairs.sides import Side
 from stepmark.gate.pairs.thresholds import Thresholds
 from stepmark.gate.pairs.turns import time_pair
-from stepmark.suite.errors import Unsupported
+from stepmark.suite.errors import Unsupported, WorkerError
 from stepmark.suite.stats.verdicts import estimate, least_pairs, out_of_reach
 from stepmark.suite.storage.gate_results import Benchmark, Gate
 
